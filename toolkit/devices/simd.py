@@ -337,7 +337,7 @@ def _vector_operator(functions: list[Any], emit: Any, compares: bool = False) ->
         return Mask(vector.lanes) if compares and vector is not None else vector
 
     def lower(context, builder, signature, arguments):
-        vector = common_vector(*signature.args)
+        vector = next(kind for kind in signature.args if isinstance(kind, Vector))
         values = as_vectors(context, builder, vector, signature.args, arguments)
         return emit(builder, *values, flags=FLAGS)
 
@@ -373,7 +373,7 @@ _vector_operator([operator.add, operator.iadd], ir.IRBuilder.fadd)
 _vector_operator([operator.sub, operator.isub], ir.IRBuilder.fsub)
 _vector_operator([operator.mul, operator.imul], ir.IRBuilder.fmul)
 _vector_operator([operator.truediv, operator.itruediv], ir.IRBuilder.fdiv)
-for _name, _symbol in dict(lt="<", le="<=", gt=">", ge=">=", eq="==", ne="!=").items():
+for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
     _vector_operator([getattr(operator, _name)], _comparison(_symbol), compares=True)
 _closed_operator(operator.neg, [Vector], lambda builder, _, value: builder.fneg(value))
 _closed_operator(abs, [Vector], _emit_abs)
