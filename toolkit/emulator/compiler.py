@@ -1,0 +1,171 @@
+"""NVIDIA's compiler and assembler, driven without a GPU or its driver."""
+
+import contextlib
+import functools
+import inspect
+import os
+import pickle
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from toolkit.emulator.cache import cached, digest
+from toolkit.emulator.errors import KernelError
+from toolkit.emulator.fingerprint import kernel_key
+from toolkit.emulator.limits import ComputeCapability
+from toolkit.emulator.native import compile_lock
+
+INSTALL = 'pip install "numba-mesh-toolkit[cu13]" (or "numba-mesh-toolkit[cu12]" for a CUDA 12 driver)'
+DEBUG_FLAG = '!"Debug Info Version"'
+UNDEFINED_FUNCTION = re.compile(r"\.extern\s+\.func\s*(?:\([^)]*\))?\s*(?!vprintf|__assertfail)[\w$]+\s*\(")
+
+
+class Assembly(NamedTuple):
+    """What NVIDIA's assembler makes of a kernel. Sizes are bytes a thread, but `shared_bytes` is a block's."""
+
+    registers: int
+    spills: int  # spill stores plus spill loads
+    stack: int
+    shared_bytes: int
+    cubin: bytes
+
+
+@functools.cache
+def missing_compiler() -> str | None:
+    """None if kernels can be compiled; otherwise a sentence that says what to install."""
+    if os.environ.get("NUMBA_ENABLE_CUDASIM", "0") != "0":
+        return "Numba's simulator replaces the CUDA compiler: unset NUMBA_ENABLE_CUDASIM."
+    try:
+        import numba_cuda  # noqa: F401
+        from numba.cuda.cudadrv import nvvm
+
+        nvvm.NVVM().get_version()
+        nvvm.LibDevice()
+    except Exception as error:  # a missing library surfaces as one of many types
+        reason = str(error).strip().partition("\n")[0]
+        return f"numba-cuda and NVIDIA's compiler are needed ({reason}): {INSTALL}."
+    return None
+
+
+def compile_kernel(kernel: Any, argtypes: Sequence[Any], compute_capability: ComputeCapability) -> str:
+    """Self-contained PTX with line information for a `@cuda.jit` kernel."""
+    if problem := missing_compiler():
+        raise ImportError(problem)
+    from numba.cuda.cudadrv import nvvm
+
+    with compile_lock:
+        key = kernel_key(kernel, repr(tuple(argtypes)), compute_capability, nvvm.NVVM().get_version())
+        return cached("ptx", key, lambda: _compile(kernel, tuple(argtypes), compute_capability).encode()).decode()
+
+
+@contextlib.contextmanager
+def _pretend_device(compute_capability: ComputeCapability) -> Iterator[None]:
+    """Compiling a device function asks the driver for the current device, and only for its capability."""
+    from numba.cuda import dispatcher
+    from numba.cuda.core.compiler_lock import global_compiler_lock
+
+    with global_compiler_lock:
+        real = dispatcher.get_current_device
+        dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=compute_capability)
+        try:
+            yield
+        finally:
+            dispatcher.get_current_device = real
+
+
+def _compile(kernel: Any, argtypes: tuple[Any, ...], compute_capability: ComputeCapability) -> str:
+    from numba.cuda.compiler import _compile_pyfunc_with_fixup
+
+    chosen = kernel.targetoptions
+    options = {name: chosen[name] for name in ("fastmath", "opt", "launch_bounds", "debug") if name in chosen}
+    options |= {"lineinfo": not chosen.get("debug"), "device": False, "abi": "numba", "cc": compute_capability}
+    with _pretend_device(compute_capability):
+        library, _ = _compile_pyfunc_with_fixup(kernel.py_func, argtypes, **options)
+        ptx, *others = library.get_asm_strs(cc=compute_capability)
+        if others or UNDEFINED_FUNCTION.search(ptx):  # float16 arithmetic calls CUDA C++
+            sources = [*library._linking_files, *(chosen.get("link") or ())]
+            if "numba_attempt_nocopy_reshape" in ptx:
+                sources.append(str(Path(inspect.getfile(_compile_pyfunc_with_fixup)).with_name("reshape_funcs.cu")))
+            parts = [_compile_cuda_source(source, compute_capability) for source in sources]
+            # NVRTC marks this flag with another merge rule than Numba does, and the linker wants one.
+            library._llvm_strs = [
+                ir.replace(f"i32 2, {DEBUG_FLAG}", f"i32 1, {DEBUG_FLAG}") for ir in library.llvm_strs
+            ]
+            ptx = _link_to_ptx([library.get_ltoir(cc=compute_capability), *parts], compute_capability)
+    if registers := chosen.get("max_registers"):
+        ptx = re.sub(r"(\.entry[^)]*\))", rf"\1\n.maxnreg {registers}", ptx, count=1)
+    return ptx
+
+
+def _compile_cuda_source(source: Any, compute_capability: ComputeCapability) -> Any:
+    from numba.cuda.cudadrv import nvrtc
+    from numba.cuda.cudadrv.linkable_code import LinkableCode
+
+    linkable = LinkableCode.from_path_or_obj(source)
+    if linkable.kind != "cu":
+        raise KernelError(f"the kernel links {linkable.name}; the emulator can link only CUDA C++ source")
+    return nvrtc.compile(linkable.data, linkable.name, compute_capability, ltoir=True)[0]
+
+
+@contextlib.contextmanager
+def _linker(compute_capability: ComputeCapability, *options: str) -> Iterator[tuple[Any, int]]:
+    from cuda.bindings import nvjitlink
+
+    arguments = ["-arch=sm_{}{}".format(*compute_capability), *options]
+    handle = nvjitlink.create(len(arguments), arguments)
+    try:
+        yield nvjitlink, handle
+    except nvjitlink.nvJitLinkError as error:
+        log = _output(nvjitlink, handle, "error_log").decode().strip("\0\n")
+        raise RuntimeError(f"NVIDIA's assembler refused the kernel for {arguments[0][6:]}: {log}") from error
+    finally:
+        nvjitlink.destroy(handle)
+
+
+def _output(nvjitlink: Any, handle: int, name: str) -> bytes:
+    buffer = bytearray(getattr(nvjitlink, f"get_{name}_size")(handle))
+    if buffer:
+        getattr(nvjitlink, f"get_{name}")(handle, buffer)
+    return bytes(buffer)
+
+
+def _link_to_ptx(parts: list[Any], compute_capability: ComputeCapability) -> str:
+    with _linker(compute_capability, "-lto", "-ptx", "-lineinfo") as (nvjitlink, handle):
+        for part in parts:
+            code = bytes(getattr(part, "code", part))
+            nvjitlink.add_data(handle, nvjitlink.InputType.LTOIR, code, len(code), "kernel")
+        nvjitlink.complete(handle)
+        return _output(nvjitlink, handle, "linked_ptx").decode().rstrip("\0")
+
+
+def assemble(ptx: str, compute_capability: ComputeCapability) -> Assembly:
+    """Run NVIDIA's assembler on PTX. Raises RuntimeError, with its log, if it refuses."""
+    if problem := missing_compiler():
+        raise ImportError(problem)
+    from cuda.bindings import nvjitlink
+
+    key = digest(ptx, compute_capability, nvjitlink.version(), Assembly._fields)
+    return Assembly(
+        *pickle.loads(cached("cubin", key, lambda: pickle.dumps(tuple(_assemble(ptx, compute_capability)))))
+    )
+
+
+def _assemble(ptx: str, compute_capability: ComputeCapability) -> Assembly:
+    with _linker(compute_capability, "-Xptxas=-v", "-verbose", "-no-cache") as (nvjitlink, handle):
+        code = ptx.encode() + b"\0"
+        nvjitlink.add_data(handle, nvjitlink.InputType.PTX, code, len(code), "kernel")
+        nvjitlink.complete(handle)
+        log, cubin = _output(nvjitlink, handle, "info_log").decode(), _output(nvjitlink, handle, "linked_cubin")
+
+    def largest(pattern: str) -> int:
+        return max(map(int, re.findall(pattern, log)), default=0)
+
+    return Assembly(
+        registers=largest(r"[Uu]sed (\d+) registers"),
+        spills=largest(r"(\d+) bytes spill stores") + largest(r"(\d+) bytes spill loads"),
+        stack=largest(r"(\d+) (?:bytes )?stack"),
+        shared_bytes=largest(r"(\d+) bytes smem"),
+        cubin=cubin,
+    )

@@ -1,0 +1,98 @@
+"""Says what went wrong in a kernel: where in the source, in which thread, and on which element."""
+
+import linecache
+
+import numpy as np
+
+from toolkit.emulator.errors import KernelError
+from toolkit.emulator.layout import LANES, NONE, REGION_SHIFT, WINDOW_BASE, WINDOW_SHIFT, Access, Status
+from toolkit.emulator.limits import Dim3
+from toolkit.emulator.program import own_lines, where
+from toolkit.emulator.worker import Worker
+
+ACCESSES = {
+    Access.READ: "read",
+    Access.WRITE: "write",
+    Access.ATOMIC: "atomic update",
+    Access.ASYNC_WRITE: "cp.async write",
+}
+
+
+def kernel_error(worker: Worker, status: int) -> KernelError:
+    job, machine = worker.job, worker.machine
+    site = job.program.instructions[machine["stop_pc"]].site
+    source = linecache.getline(*own_lines(site)[0]).strip()
+    thread = _coordinates(machine["stop_thread"], job.block)
+    lines = [
+        f"{where(site)}: {_problem(worker, Status(status))}",
+        *([f"    {source}"] if source else []),
+        f"in kernel {job.name}, block {_coordinates(machine['block_index'], job.grid)}, thread {thread}",
+    ]
+    return KernelError("\n".join(lines))
+
+
+def _coordinates(index: int, shape: Dim3) -> Dim3:
+    row, x = divmod(int(index), shape[0])
+    return x, row % shape[1], row // shape[1]
+
+
+def _problem(worker: Worker, status: Status) -> str:
+    job, machine = worker.job, worker.machine
+    program = job.program
+    op, other_pc = program.ops[machine["stop_pc"]], machine["other_pc"]
+    other_line = where(program.instructions[other_pc].site)
+    access = f"{ACCESSES[op['access']]} of {op['size']} bytes at {_place(worker, int(machine['stop_address']))}"
+    other_access = f"the {ACCESSES[program.ops[other_pc]['access']]} at {other_line}"
+    other_thread = int(machine["other_thread"])
+    by_thread = f"by thread {_coordinates(other_thread, job.block)}"
+    match status:
+        case Status.OUT_OF_BOUNDS:
+            return f"out-of-bounds {access}"
+        case Status.MISALIGNED:
+            return f"misaligned {access}; the address must be a multiple of {op['size']}"
+        case Status.READ_ONLY:
+            return f"{access}, which is read-only"
+        case Status.UNWRITTEN:
+            return f"{access}, which this block has never written"
+        case Status.COPY_NOT_AWAITED:
+            return f"{access}, before the wait for {other_access} {by_thread}"
+        case Status.SHARED_RACE if other_thread // LANES == machine["stop_thread"] // LANES:
+            return (
+                f"race in shared memory inside a warp: no syncwarp orders this {access} and {other_access} {by_thread}"
+            )
+        case Status.SHARED_RACE:
+            return (
+                f"race in shared memory between warps: no barrier orders this {access} and {other_access} {by_thread}"
+            )
+        case Status.GLOBAL_RACE:
+            block = _coordinates(machine["other_block"], job.grid)
+            return f"race in global memory between blocks: this {access} and {other_access} by block {block}"
+        case Status.BARRIER_MISSED if other_pc == NONE:
+            return (
+                f"a barrier that not all threads reach: {machine['stop_lanes']} of {job.threads} are here, "
+                "and the rest have skipped it or returned"
+            )
+        case Status.BARRIER_MISSED:
+            return f"a barrier that not all threads reach: others wait at {other_line}"
+        case Status.BARRIER_DEADLOCK:
+            return "deadlock: too few threads can reach this barrier"
+        case Status.WARP_DEADLOCK:
+            opcode = program.instructions[machine["stop_pc"]].opcode
+            return f"deadlock: `{opcode}` waits for lanes {int(machine['stop_lanes']):#010x}, which wait elsewhere"
+        case _:
+            return "the kernel trapped or failed an assertion"
+
+
+def _place(worker: Worker, address: int) -> str:
+    regions, buffers = worker.job.program.variables.regions, worker.job.arguments.buffers
+    index = address >> REGION_SHIFT or (address - WINDOW_BASE) >> WINDOW_SHIFT
+    if not 0 < index < len(worker.regions):
+        return f"address {address % 2**64:#x} (in no array)"
+    start, size, *_ = worker.regions[index]
+    if index < len(regions):
+        return f"byte {address - start} of {regions[index].description} ({size} bytes)"
+    buffer = buffers[index - len(regions)]
+    array: np.ndarray = buffer.array
+    element, byte = divmod(address - buffer.first_element, max(array.itemsize, 1))
+    position = f"element {element}" + (f" + {byte} bytes" if byte else "")
+    return f"{position} of argument `{buffer.name}` ({array.dtype}, shape {array.shape})"

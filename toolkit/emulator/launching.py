@@ -1,0 +1,145 @@
+"""From a kernel and its arguments to a finished launch."""
+
+import inspect
+import math
+import operator
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from toolkit.emulator import compiler
+from toolkit.emulator.arguments import numba_arguments, numba_type, ptx_arguments, type_key
+from toolkit.emulator.execution import execute
+from toolkit.emulator.limits import ComputeCapability, Dim3, check_launch
+from toolkit.emulator.native import compile_lock
+from toolkit.emulator.profiling import Launch, Profile, count_by_line, open_profiles
+from toolkit.emulator.program import Program, translate
+from toolkit.emulator.worker import Job
+
+Shape = int | Sequence[int]
+
+
+class _Specialization(NamedTuple):
+    program: Program
+    argtypes: tuple[Any, ...]
+    names: tuple[str, ...]
+
+
+_specializations: weakref.WeakKeyDictionary[Any, dict[Hashable, _Specialization]] = weakref.WeakKeyDictionary()
+
+
+def launch(
+    kernel_or_ptx: Any,
+    grid: Shape,
+    block: Shape,
+    *args: Any,
+    shared_bytes: int = 0,
+    compute_capability: ComputeCapability = (8, 0),
+    sanitize: bool = True,
+) -> Profile:
+    """Run a `@cuda.jit` kernel, or PTX text with one kernel, on NumPy arrays, which it changes in place.
+
+    `grid` and `block` are an integer or up to three. `shared_bytes` is dynamic shared memory.
+    An out-of-bounds or misaligned access always raises KernelError; with `sanitize`, so do races, reads of
+    unwritten shared memory, barriers that not all threads reach, and reads of cp.async data before its wait.
+    """
+    result = Profile()
+    capability = _integers("compute_capability", compute_capability, (2,), "a pair such as (8, 0)")
+    (shared_bytes,) = _integers("shared_bytes", [shared_bytes], (1,), "an integer")
+    profiles = [result, *(profile for profile, _ in open_profiles.get())]
+    _launch(kernel_or_ptx, grid, block, args, shared_bytes, (capability[0], capability[1]), profiles, sanitize)
+    return result
+
+
+def run(
+    kernel: Any,
+    grid: Shape,
+    block: Shape,
+    args: Sequence[Any],
+    shared_bytes: int,
+    compute_capability: ComputeCapability,
+) -> None:
+    """Launch with only bounds and alignment checked, and nothing counted, unless a `profile` block is open."""
+    entries = open_profiles.get()
+    profiles, sanitize = [profile for profile, _ in entries], any(sanitize for _, sanitize in entries)
+    _launch(kernel, grid, block, args, shared_bytes, compute_capability, profiles, sanitize)
+
+
+def _launch(
+    kernel: Any,
+    grid: Shape,
+    block: Shape,
+    args: Sequence[Any],
+    shared_bytes: int,
+    capability: ComputeCapability,
+    profiles: list[Profile],
+    sanitize: bool,
+) -> None:
+    grid, block = _dim3("grid", grid), _dim3("block", block)
+    check_launch(grid, block, shared_bytes, capability)
+    if isinstance(kernel, str):
+        program, kernel, argtypes = translate(kernel), None, None
+        name, arguments = program.kernel.name, ptx_arguments(program, args)
+    else:
+        program, argtypes, names = _specialize(kernel, args, capability)
+        name, arguments = kernel.py_func.__name__, numba_arguments(program, names, args)
+    _check_kernel_limits(program, grid, block, shared_bytes, capability)
+    counters = execute(Job(name, program, arguments, grid, block, shared_bytes, bool(profiles), sanitize))
+    if counters is not None:
+        counts = count_by_line(program, counters)
+        record = Launch(name, kernel, argtypes, program.ptx, grid, block, shared_bytes, capability, *counts)
+        for profile in profiles:
+            profile.launches.append(record)
+
+
+def _integers(name: str, values: Any, lengths: tuple[int, ...], wanted: str) -> tuple[int, ...]:
+    try:
+        integers = tuple(map(operator.index, values))
+    except TypeError:
+        integers = ()
+    if len(integers) not in lengths:
+        came = values[0] if isinstance(values, list) and len(values) == 1 else values
+        raise TypeError(f"{name} is {came!r}; wanted {wanted}")
+    return integers
+
+
+def _dim3(name: str, shape: Any) -> Dim3:
+    sizes = shape if isinstance(shape, tuple | list) else [shape]
+    x, y, z, *_ = *_integers(name, sizes, (1, 2, 3), "an integer, or a tuple of one to three"), 1, 1
+    return x, y, z
+
+
+def _check_kernel_limits(
+    program: Program, grid: Dim3, block: Dim3, shared_bytes: int, capability: ComputeCapability
+) -> None:
+    if shared_bytes and program.variables.shared_bytes:
+        check_launch(grid, block, shared_bytes + program.variables.shared_bytes, capability)
+    bound, required = map(program.kernel.directives.get, ("maxntid", "reqntid"))
+    if bound and math.prod(block) > math.prod(bound):
+        raise ValueError(f"block is {block}; wanted at most {math.prod(bound)} threads, the kernel's launch bound")
+    if required and block != _dim3("reqntid", required):
+        raise ValueError(f"block is {block}; wanted {required}, which the kernel requires")
+
+
+def _specialize(kernel: Any, args: Sequence[Any], capability: ComputeCapability) -> _Specialization:
+    key = capability, *map(type_key, args)
+    try:
+        return _specializations[kernel][key]
+    except (KeyError, TypeError):
+        pass
+    if problem := compiler.missing_compiler():
+        raise ImportError(problem)
+    from numba.cuda.dispatcher import CUDADispatcher
+
+    if not isinstance(kernel, CUDADispatcher) or kernel.targetoptions.get("device"):
+        raise TypeError(f"the kernel is {kernel!r}; wanted a @cuda.jit kernel (not a device function) or PTX text")
+    names = tuple(inspect.signature(kernel.py_func).parameters)
+    if len(args) != len(names):
+        raise TypeError(f"{kernel.py_func.__name__} takes {len(names)} arguments ({', '.join(names)}); got {len(args)}")
+    with compile_lock:
+        known = _specializations.setdefault(kernel, {})
+        if key not in known:
+            argtypes = tuple(map(numba_type, names, args))
+            program = translate(compiler.compile_kernel(kernel, argtypes, capability))
+            known[key] = _Specialization(program, argtypes, names)
+        return known[key]

@@ -1,0 +1,222 @@
+"""The records that Python, the instruction handlers and the runtime share.
+
+A kernel never sees a host address. Its addresses name a *region* (an array argument, a shared or
+local array, a constant) in their high bits, so an overrun cannot land in a neighbouring array.
+"""
+
+from enum import IntEnum
+
+import numpy as np
+
+LANES = 32
+ALL_LANES = 0xFFFFFFFF
+MAX_WARPS = 32
+MAX_OPERANDS = 16
+MAX_ACCESS_BYTES = 32
+BARRIERS = 16
+NONE = -1
+
+REGION_SHIFT = 44  # a global address is (region << 44) + REGION_MIDDLE + offset
+REGION_MIDDLE = 1 << 43
+WINDOW_SHIFT = 20  # a shared or local address is (region << 20) + WINDOW_MIDDLE + offset
+WINDOW_BASE = 1 << 36  # added to a shared or local address to make it generic
+WINDOW_MIDDLE = 1 << 18
+WINDOW_REGIONS = 2048
+
+# Registers that the runtime fills, at the start of each warp's register file.
+SLOT_BYTES = 4 * LANES
+LAUNCH_REGISTERS = (
+    *(f"%{name}.{axis}" for name in ("tid", "ctaid", "ntid", "nctaid") for axis in "xyz"),
+    "%warpid",
+    "%dynamic_smem_size",
+)
+TID, CTAID, NTID, NCTAID, WARPID, DYNAMIC_SHARED_SIZE = 0, 3, 6, 9, 12, 13
+
+
+class Kind(IntEnum):
+    """What the scheduler does with an op."""
+
+    COMPUTE = 0
+    MEMORY = 1
+    BRANCH = 2
+    POLL = 3  # the jump back of a loop that may be waiting for another thread
+    EXIT = 4
+    TRAP = 5
+    BARRIER = 6
+    BARRIER_ARRIVE = 7
+    WARP_BARRIER = 8
+    COMMIT_COPIES = 9
+    WAIT_COPIES = 10
+    PRINT = 11
+
+
+class Access(IntEnum):
+    READ = 0
+    WRITE = 1
+    ATOMIC = 2
+    ASYNC_WRITE = 3
+
+
+class Space(IntEnum):
+    GLOBAL = 0
+    SHARED = 1
+    LOCAL = 2
+    CONSTANT = 3
+    GENERIC = 4
+
+
+class Status(IntEnum):
+    OK = 0
+    PAUSED = 1
+    PRINTING = 2
+    OUT_OF_BOUNDS = 3
+    MISALIGNED = 4
+    READ_ONLY = 5
+    TRAPPED = 6
+    WARP_DEADLOCK = 7
+    BARRIER_DEADLOCK = 8
+    BARRIER_MISSED = 9
+    SHARED_RACE = 10
+    GLOBAL_RACE = 11
+    UNWRITTEN = 12
+    COPY_NOT_AWAITED = 13
+
+
+def _record(**fields: object) -> np.dtype:
+    return np.dtype(list(fields.items()), align=True)
+
+
+# Register operands are byte offsets into the warp's register file.
+OP = _record(
+    handler="i8",
+    kind="i1",
+    access="i1",
+    space="i1",
+    wide="i1",  # the address register has 64 bits
+    guard="i4",
+    guard_flip="i4",  # all ones if the guard is negated
+    members="i4",  # the register that names the lanes which must arrive together
+    operands=("i4", MAX_OPERANDS),
+    offset="i8",
+    base="i4",
+    size="i4",
+    lanes="i4",  # the lanes that supply an address
+    source_size="i4",  # the register with the bytes that a cp.async reads
+    target="i4",
+    volatile="i4",  # the program orders this access by its own means, so it cannot race
+)
+
+REGION = _record(
+    start="i8",
+    size="i8",
+    host="i8",
+    thread_stride="i8",  # each thread has its own copy of a local array
+    space="i8",
+    writable="i8",
+    shadow="i8",
+)
+
+WARP = _record(
+    registers="i8",
+    first_thread="i8",
+    present="i8",
+    alive="i8",
+    at_barrier="i8",
+    stalled="i8",  # waiting for the other members of a warp-wide instruction
+    resting="i8",  # polling for long enough that other lanes get a turn
+    barrier="i8",
+    pcs=("i4", LANES),
+)
+
+COUNTERS = _record(
+    executions="i8",
+    lanes="i8",
+    global_bytes="i8",
+    sectors="i8",
+    wavefronts="i8",
+    ideal_wavefronts="i8",
+)
+
+# One host thread's state. Fields that Python sets come first, in the order it packs them.
+MACHINE = _record(
+    ops="i8",
+    op_count="i8",
+    regions="i8",
+    region_count="i8",
+    parameters="i8",
+    next_block="i8",
+    constants="i8",
+    constant_bytes="i8",
+    registers="i8",
+    register_bytes="i8",
+    counters="i8",
+    sanitizer="i8",
+    dynamic_shared="i8",
+    grid=("i8", 3),
+    block=("i8", 3),
+    fuel="i8",
+    warp_count="i8",
+    block_index="i8",
+    block_is_running="i8",
+    current_warp="i8",
+    someone_polls="i8",
+    votes="i8",
+    voters="i8",
+    vote_result=("i4", 2),  # how many threads voted true at the last barrier, and how many voted
+    arrivals=("i8", BARRIERS),
+    expected=("i8", BARRIERS),  # 0 stands for every thread that has not exited
+    barrier_pc="i8",
+    stop_pc="i8",
+    stop_thread="i8",
+    stop_lanes="i8",
+    stop_address="i8",
+    other_pc="i8",
+    other_thread="i8",
+    other_block="i8",
+    contiguous="i8",  # the host address of lane 0 if the lanes access one run of bytes, else 0
+    hosts=("i8", LANES),
+    addresses=("i8", LANES),
+    distinct=("i8", LANES),
+    bank_load=("i8", 32),
+    staging=("u1", LANES * MAX_ACCESS_BYTES),
+    spare=("u1", LANES * MAX_ACCESS_BYTES),
+    zeros=("u1", MAX_ACCESS_BYTES),
+    warps=(WARP, MAX_WARPS),
+)
+
+COPY_GROUPS = 16  # how many finished cp.async groups of a thread the sanitizer remembers
+
+SANITIZER = _record(
+    shared_granule="i8",
+    global_granule="i8",
+    epoch="i8",  # goes up at each barrier and each new block
+    block_epoch="i8",
+    clock="i8",  # goes up at each warp barrier
+    warp_met=("i8", MAX_WARPS),
+    lanes_met=("i8", (MAX_WARPS * LANES, LANES)),
+    committed=("i8", MAX_WARPS * LANES),
+    awaited=("i8", MAX_WARPS * LANES),
+    awaited_epoch=("i8", (MAX_WARPS * LANES, COPY_GROUPS)),
+    awaited_clock=("i8", (MAX_WARPS * LANES, COPY_GROUPS)),
+)
+
+SHARED_SHADOW = _record(
+    write_epoch="i8",
+    write_clock="i8",
+    read_epoch="i8",
+    read_clock="i8",
+    copy_group="i8",  # the cp.async group of the write, counted from 1; 0 if plain, -1 if atomic
+    read_lanes="i8",
+    writer="i2",
+    reader_warp="i2",
+    write_pc="i4",
+    read_pc="i4",
+)
+
+# Blocks are counted from 1 here, so that zeroed memory means "never accessed"; an atomic writer is negated.
+GLOBAL_SHADOW = _record(writer="i4", write_pc="i4", reader="i4", read_pc="i4")
+
+
+def offset_of(record: np.dtype, name: str) -> int:
+    assert record.fields is not None
+    return int(record.fields[name][1])

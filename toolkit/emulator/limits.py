@@ -1,0 +1,83 @@
+"""What NVIDIA's hardware allows, from the CUDA programming guide's table of compute capabilities."""
+
+from typing import NamedTuple
+
+Dim3 = tuple[int, int, int]
+ComputeCapability = tuple[int, int]
+
+KIB = 1024
+WARP_SIZE = 32
+MAX_THREADS = 1024
+MAX_BLOCK = (1024, 1024, 64)
+MAX_GRID = (2**31 - 1, 65535, 65535)
+MAX_STATIC_SHARED = 48 * KIB
+MAX_LOCAL = 512 * KIB
+REGISTERS_PER_SCHEDULER = 16384
+SCHEDULERS = 4
+
+
+class Multiprocessor(NamedTuple):
+    warps: int
+    blocks: int
+    shared_bytes: int
+    shared_bytes_per_block: int
+
+
+MULTIPROCESSORS = {
+    (7, 5): Multiprocessor(32, 16, 64 * KIB, 64 * KIB),
+    (8, 0): Multiprocessor(64, 32, 164 * KIB, 163 * KIB),
+    (8, 6): Multiprocessor(48, 16, 100 * KIB, 99 * KIB),
+    (8, 7): Multiprocessor(48, 16, 164 * KIB, 163 * KIB),
+    (8, 9): Multiprocessor(48, 24, 100 * KIB, 99 * KIB),
+    (9, 0): Multiprocessor(64, 32, 228 * KIB, 227 * KIB),
+    (10, 0): Multiprocessor(64, 32, 228 * KIB, 227 * KIB),
+    (12, 0): Multiprocessor(48, 24, 100 * KIB, 99 * KIB),
+}
+
+
+def multiprocessor(compute_capability: ComputeCapability) -> Multiprocessor:
+    """The limits of a compute capability, or of the nearest older one that the table has."""
+    if compute_capability in MULTIPROCESSORS:
+        return MULTIPROCESSORS[compute_capability]
+    older = [known for known in MULTIPROCESSORS if known <= compute_capability]
+    if not older:
+        raise ValueError(f"compute_capability is {compute_capability}; wanted (7, 5) or newer")
+    return MULTIPROCESSORS[max(older)]
+
+
+def check_launch(grid: Dim3, block: Dim3, shared_bytes: int, compute_capability: ComputeCapability) -> None:
+    """Raise ValueError for a launch that a GPU would refuse."""
+    for name, shape, largest in (("grid", grid, MAX_GRID), ("block", block, MAX_BLOCK)):
+        x, y, z = shape
+        if not (1 <= x <= largest[0] and 1 <= y <= largest[1] and 1 <= z <= largest[2]):
+            raise ValueError(f"{name} is {shape}; wanted sizes from (1, 1, 1) to {largest}")
+    threads = block[0] * block[1] * block[2]
+    if threads > MAX_THREADS:
+        raise ValueError(f"block {block} has {threads} threads; wanted at most {MAX_THREADS}")
+    most = multiprocessor(compute_capability).shared_bytes_per_block
+    if not 0 <= shared_bytes <= most:
+        raise ValueError(
+            f"shared_bytes is {shared_bytes}; wanted 0 to {most} a block, static arrays included, "
+            f"on compute capability {compute_capability}"
+        )
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def occupancy(threads: int, registers: int, shared_bytes: int, compute_capability: ComputeCapability) -> float:
+    """The share of a multiprocessor's warp slots that blocks of this size can fill."""
+    limits = multiprocessor(compute_capability)
+    warps = -(-threads // WARP_SIZE)
+    registers_per_warp = round_up(max(registers, 1) * WARP_SIZE, 256)
+    warps_by_registers = REGISTERS_PER_SCHEDULER // registers_per_warp * SCHEDULERS
+    reserved = limits.shared_bytes - limits.shared_bytes_per_block
+    granule = 128 if compute_capability >= (8, 0) else 256
+    blocks = min(
+        limits.blocks,
+        limits.warps // warps,
+        warps_by_registers // warps,
+        limits.shared_bytes // max(round_up(shared_bytes + reserved, granule), 1),
+    )
+    return blocks * warps / limits.warps

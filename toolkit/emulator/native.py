@@ -1,0 +1,93 @@
+"""Compiles LLVM IR for this processor, keeps the object code on disk, and loads it."""
+
+import ctypes
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from toolkit.emulator.cache import cached, digest
+
+# Held while compiling or translating anything. A fork waits for it, so the child inherits nothing half made.
+compile_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=compile_lock.acquire, after_in_parent=compile_lock.release, after_in_child=compile_lock.release
+    )
+
+
+class _Jit:
+    def __init__(self) -> None:
+        import llvmlite.binding as llvm
+
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        if sys.platform == "win32":
+            llvm.load_library_permanently("ucrtbase.dll")  # sinf and its like
+        self.llvm = llvm
+        self.processor = {"cpu": llvm.get_host_cpu_name(), "features": llvm.get_host_cpu_features().flatten()}
+        self.identity = (llvm.llvm_version_info, llvm.get_process_triple(), self.processor)
+        self.target = self.target_machine()
+        self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self.target_machine())
+        self.addresses: dict[str, int] = {}
+
+    def target_machine(self) -> Any:
+        target = self.llvm.Target.from_triple(self.llvm.get_process_triple())
+        return target.create_target_machine(**self.processor, opt=2, jit=True)
+
+    def compile(self, ir: str) -> bytes:
+        module = self.llvm.parse_assembly(ir)
+        module.triple, module.data_layout = self.target.triple, str(self.target.target_data)
+        module.verify()
+        return self.target.emit_object(module)
+
+    def load(self, identity: object, make_ir: Callable[[str], str]) -> int:
+        """The address of the function that `make_ir(name)` defines. It is called only if nothing is cached."""
+        name = "emulator_" + digest(self.identity, identity)
+        if name not in self.addresses:
+            code = cached("native", name, lambda: self.compile(make_ir(name)))
+            self.engine.add_object_file(self.llvm.ObjectFileRef.from_data(code))
+            self.engine.finalize_object()
+            self.addresses[name] = self.engine.get_function_address(name)
+        return self.addresses[name]
+
+
+_jit = functools.cache(_Jit)
+
+
+def load_handler(ir: str) -> int:
+    with compile_lock:
+        return _jit().load(ir, lambda name: ir.replace("@HANDLER", "@" + name))
+
+
+def _scheduler_ir(name: str) -> str:
+    from numba import config
+
+    if config.DISABLE_JIT:
+        raise RuntimeError("the emulator needs Numba's compiler, which NUMBA_DISABLE_JIT turns off")
+    from toolkit.emulator.runtime.scheduler import advance
+
+    (compiled,) = advance.overloads.values()  # type: ignore[attr-defined]
+    return compiled.library.get_llvm_str().replace(compiled.fndesc.mangled_name + "(", name + "(")
+
+
+@functools.cache
+def scheduler() -> Callable[[int], int]:
+    """`runtime.scheduler.advance`, which runs without the GIL."""
+    package = Path(__file__).parent
+    sources = [path.read_bytes() for path in (package / "layout.py", *sorted(package.glob("runtime/*.py")))]
+    with compile_lock:
+        address = _jit().load((version("numba"), sources), _scheduler_ir)
+    result_pointer = ctypes.POINTER(ctypes.c_int64)
+    function = ctypes.CFUNCTYPE(ctypes.c_int32, result_pointer, ctypes.c_void_p, ctypes.c_int64)(address)
+
+    def advance(machine: int) -> int:
+        status = ctypes.c_int64()
+        function(status, None, machine)  # Numba's convention: result, exception, arguments
+        return status.value
+
+    return advance

@@ -1,0 +1,149 @@
+"""A host thread's part of a launch: its machine state, registers, and shared and local memory."""
+
+import ctypes
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from toolkit.emulator import layout, native
+from toolkit.emulator.arguments import Arguments, Buffer, host_address
+from toolkit.emulator.layout import LANES, Space
+from toolkit.emulator.limits import Dim3, round_up
+from toolkit.emulator.program import Program
+
+ALIGNMENT = 128
+UNWRITTEN = 0xFF  # shared and local memory start as NaNs, so that a read of them shows in the result
+HEADER = struct.Struct(f"<{layout.offset_of(layout.MACHINE, 'fuel') // 8}q")
+FUEL = layout.offset_of(layout.MACHINE, "fuel")
+MACHINE_BYTES = round_up(layout.MACHINE.itemsize, ALIGNMENT)
+
+
+class Job(NamedTuple):
+    name: str
+    program: Program
+    arguments: Arguments
+    grid: Dim3
+    block: Dim3
+    shared_bytes: int
+    is_counted: bool
+    sanitize: bool
+
+    @property
+    def threads(self) -> int:
+        return self.block[0] * self.block[1] * self.block[2]
+
+    @property
+    def blocks(self) -> int:
+        return self.grid[0] * self.grid[1] * self.grid[2]
+
+
+class Worker:
+    def __init__(self, job: Job, next_block: ctypes.c_int64) -> None:
+        program, variables = job.program, job.program.variables
+        self.job, self.next_block = job, next_block
+        warps = -(-job.threads // LANES)
+        self.local_stride = round_up(variables.local_bytes, 16)
+        self.shared_size = round_up(variables.dynamic_shared_offset + job.shared_bytes, ALIGNMENT)
+        registers = MACHINE_BYTES
+        shared = registers + warps * program.register_bytes
+        local = shared + self.shared_size
+        self.storage = np.empty(local + warps * LANES * self.local_stride + ALIGNMENT, np.uint8)
+        unaligned = host_address(self.storage)
+        self.address = round_up(unaligned, ALIGNMENT)
+        self.memory = self.storage[self.address - unaligned :]
+        self.memory[:MACHINE_BYTES] = 0
+        self.memory[shared:] = UNWRITTEN
+
+        self.parameters = ctypes.create_string_buffer(bytes(job.arguments.parameters))
+        self.regions = self.list_regions(self.address + shared, self.address + local)
+        self.shadows: list[np.ndarray] = []
+        sanitizer = self.add_sanitizer(self.address + shared) if job.sanitize else 0
+        self.region_table = (ctypes.c_int64 * (len(self.regions) * layout.REGION.itemsize // 8))()
+        struct.pack_into(f"<{len(self.region_table)}q", self.region_table, 0, *(n for row in self.regions for n in row))
+        self.counters = np.zeros(len(program.ops), layout.COUNTERS) if job.is_counted else None
+        HEADER.pack_into(
+            self.memory.data,
+            0,
+            host_address(program.ops),
+            len(program.ops),
+            ctypes.addressof(self.region_table),
+            len(self.regions),
+            ctypes.addressof(self.parameters),
+            ctypes.addressof(next_block),
+            host_address(program.constants),
+            program.constants.size,
+            self.address + registers,
+            program.register_bytes,
+            0 if self.counters is None else host_address(self.counters),
+            sanitizer,
+            job.shared_bytes,
+            *job.grid,
+            *job.block,
+        )
+
+    @property
+    def machine(self) -> np.void:
+        return self.memory[: layout.MACHINE.itemsize].view(layout.MACHINE)[0]
+
+    def advance(self, fuel: int) -> int:
+        struct.pack_into("<q", self.memory.data, FUEL, fuel)
+        return native.scheduler()(self.address)
+
+    def list_regions(self, shared: int, local: int) -> list[list[int]]:
+        """Rows of `layout.REGION`: the kernel's variables, then its array arguments."""
+        variables, rows = self.job.program.variables, []
+        for region in variables.regions:
+            size, stride = region.size, 0
+            if size is None:
+                size, host = self.job.shared_bytes, shared + variables.dynamic_shared_offset
+            elif region.space == Space.SHARED:
+                host = shared + region.offset
+            elif region.space == Space.LOCAL:
+                host, stride = local + region.offset, self.local_stride
+            else:
+                host = ctypes.addressof(self.parameters) if region.content is None else host_address(region.content)
+            rows.append([region.start, size, host, stride, region.space, region.space != Space.CONSTANT, 0])
+        for buffer in self.job.arguments.buffers:
+            rows.append([buffer.start, buffer.size, buffer.host, 0, Space.GLOBAL, buffer.array.flags.writeable, 0])
+        return rows
+
+    def add_shadow(self, count: int, record: np.dtype) -> int:
+        self.shadows.append(np.zeros(count, record))
+        return host_address(self.shadows[-1])
+
+    def add_sanitizer(self, shared: int) -> int:
+        sanitizer = self.add_shadow(1, layout.SANITIZER)
+        shared_shift, global_shift = map(self.job.program.granule_shift, (Space.SHARED, Space.GLOBAL))
+        self.shadows[0]["shared_granule"], self.shadows[0]["global_granule"] = shared_shift, global_shift
+        shadow = self.add_shadow((self.shared_size >> shared_shift) + 1, layout.SHARED_SHADOW)
+        for row in self.regions:
+            _, _, host, _, space, _, _ = row
+            if space == Space.SHARED:
+                row[-1] = shadow + (host - shared >> shared_shift) * layout.SHARED_SHADOW.itemsize
+        if 1 < self.job.blocks < 2**31:
+            self.shadow_arguments(global_shift)
+        return sanitizer
+
+    def shadow_arguments(self, shift: int) -> None:
+        """Arguments that overlap in memory share a shadow, so that a race through two names is seen."""
+        buffers = self.job.arguments.buffers
+        rows = {row[0]: row for row in self.regions}
+        groups: list[list[Buffer]] = []
+        for buffer in sorted(buffers, key=lambda buffer: buffer.host):
+            if not groups or all(other.host + other.size <= buffer.host for other in groups[-1]):
+                groups.append([])
+            groups[-1].append(buffer)
+        for group in groups:
+            if any(buffer.array.flags.writeable for buffer in group):
+                first, last = group[0].host >> shift, max(buffer.host + buffer.size for buffer in group) >> shift
+                shadow = self.add_shadow(last - first + 1, layout.GLOBAL_SHADOW)
+                for buffer in group:
+                    rows[buffer.start][-1] = shadow + ((buffer.host >> shift) - first) * layout.GLOBAL_SHADOW.itemsize
+
+    def read(self, address: int, size: int, thread: int) -> bytes:
+        """Up to `size` bytes at a generic address, as far as its region goes."""
+        for start, length, host, stride, *_ in self.regions:
+            if start <= address < start + length:
+                return ctypes.string_at(host + thread * stride + address - start, min(size, start + length - address))
+        return b""
