@@ -1,0 +1,166 @@
+"""Launchers for attention on a GPU: choose the tiles, and describe the call to the kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from toolkit.devices.fragments import QUAD, TENSOR_CORES, accumulator_for, multiplier_for
+from toolkit.devices.packs import pack_width
+from toolkit.devices.philox import threshold
+from toolkit.devices.tiles import row_pitch, shared_memory_budget, with_whole_chunks
+from toolkit.devices.warp import THREADS, WARP, blocks_for
+from toolkit.ops.attention.cuda_backward import MOST_COLUMNS, TERMS, key_value_kernel, query_kernel, terms_kernel
+from toolkit.ops.attention.cuda_forward import forward_kernel
+from toolkit.ops.attention.cuda_scores import Problem, Tiling
+
+# A warp's rows and the rows streamed in a step, by the 32-bit words in a row of accumulators. These are the largest
+# that keep every fragment in registers. Dropout keeps a fragment's bits in one word, so rows * step is at most 2048.
+_TENSOR_CORE_FORWARD = {64: (32, 64), 128: (32, 32), 256: (16, 32)}
+_TENSOR_CORE_BACKWARD = {64: (32, 32), 128: (16, 32), 256: (16, 16)}
+_MULTIPLY_ADD_FORWARD = {32: (16, 32), 64: (32, 32), 128: (16, 32), 256: (8, 16), 512: (8, 8)}
+_MULTIPLY_ADD_BACKWARD = {32: (16, 32), 64: (16, 32), 128: (16, 16), 256: (8, 16), 512: (8, 8)}
+
+
+def shared_bytes(tiling: Tiling, dtype: np.dtype, on_tensor_cores: bool, is_backward: bool) -> int:
+    size, warps, warp_rows, step = tiling
+    kept_rows, accumulator_bytes = warps * warp_rows, np.dtype(accumulator_for(dtype)).itemsize
+    operands = ((2 if is_backward else 1) * kept_rows + 4 * step) * row_pitch(size, dtype.itemsize)
+    terms = max(kept_rows, 2 * step) * row_pitch(TERMS, accumulator_bytes) if is_backward else 0
+    staging = 0 if on_tensor_cores else kept_rows * row_pitch(step, accumulator_bytes)
+    return operands + terms + staging
+
+
+def choose_tiling(
+    dtype: np.dtype, size: int, compute_capability: tuple[int, int], is_backward: bool
+) -> tuple[Tiling, int]:
+    """The largest tiling that fits the card, and its bytes of shared memory."""
+    on_tensor_cores = multiplier_for(dtype, compute_capability) is TENSOR_CORES
+    if on_tensor_cores:
+        table, least_step = _TENSOR_CORE_BACKWARD if is_backward else _TENSOR_CORE_FORWARD, 16
+    else:
+        table, least_step = _MULTIPLY_ADD_BACKWARD if is_backward else _MULTIPLY_ADD_FORWARD, 8
+    compiled_size = max(1 << (size - 1).bit_length(), min(table))
+    warp_rows, most_step = table[compiled_size * (2 if dtype.itemsize == 8 else 1)]
+    for warps in (4, 2, 1):
+        for step in (most_step, max(most_step // 2, least_step), least_step):
+            tiling = Tiling(compiled_size, warps, warp_rows, step)
+            needed = shared_bytes(tiling, dtype, on_tensor_cores, is_backward)
+            if needed <= shared_memory_budget(compute_capability):
+                return tiling, needed
+    raise ValueError(
+        f"q: got {dtype} with head size {size}, wanted at most {compiled_size // 2}: wider heads need more shared "
+        f"memory than compute capability {compute_capability[0]}.{compute_capability[1]} has"
+    )
+
+
+def _describe(
+    ctx: Any, k: Any, out: Any, is_packed: bool, *, causal_offset: int | None, dropout_rate: float, keep_scale: float
+) -> Problem:
+    _, queries, heads, size = out.shape
+    keys, kv_heads = k.shape[1], heads if is_packed else k.shape[2]
+    first_batch, first_query, first_head, _ = ctx.offset("out")
+    _, all_queries, all_heads, _ = ctx.global_shape("out")
+    number = accumulator_for(out.dtype)
+    return Problem(
+        queries=queries,
+        keys=keys,
+        heads=heads,
+        group=heads // max(kv_heads, 1),
+        key_slot=heads if is_packed else 0,
+        value_slot=2 * heads if is_packed else 0,
+        causal_offset=keys if causal_offset is None else max(-queries, min(causal_offset + first_query, keys)),
+        scale=number(1 / math.sqrt(size)),
+        keep_scale=number(keep_scale),
+        drop_below=threshold(dropout_rate),
+        first_row=(first_batch * all_heads + first_head) * all_queries + first_query,
+        rows_a_batch=all_heads * all_queries,
+        rows_a_head=all_queries,
+    )
+
+
+def _launcher(ctx: Any, out: Any, is_backward: bool) -> Callable[..., None]:
+    """A function that starts a kernel with a block for each tile of `length` rows in each of `heads` heads."""
+    batch, _, _, size = out.shape
+    tiling, needed = choose_tiling(out.dtype, size, ctx.compute_capability, is_backward)
+    multiplier = multiplier_for(out.dtype, ctx.compute_capability)
+
+    def launch(make_kernel: Any, heads: int, length: int, *args: Any, parts: int = 1) -> None:
+        grid = (batch * heads * blocks_for(length, tiling.warps * tiling.warp_rows), parts)
+        kernel = make_kernel(multiplier, accumulator_for(out.dtype), tiling)
+        ctx.launch(kernel, grid, tiling.warps * WARP, *args, shared_bytes=needed)
+
+    return launch
+
+
+def _forward(ctx: Any, operands: list[Any], mask: Any, key: Any, out: Any, stats: Any, problem: Problem) -> None:
+    launch = _launcher(ctx, out, is_backward=False)
+    launch(forward_kernel, problem.heads, problem.queries, *operands, mask, key, out, stats, problem)
+
+
+def _backward(
+    ctx: Any,
+    operands: list[Any],
+    mask: Any,
+    key: Any,
+    out: Any,
+    stats: Any,
+    out_grad: Any,
+    grads: list[Any],
+    problem: Problem,
+) -> None:
+    if problem.heads == 0:
+        for grad in grads:
+            ctx.fill(grad, 0)
+        return
+    size = out.shape[-1]
+    launch = _launcher(ctx, out, is_backward=True)
+    terms = ctx.empty((*stats.shape[:-1], TERMS), stats.dtype)
+    row_terms = terms_kernel(pack_width(size, out.dtype))
+    ctx.launch(row_terms, blocks_for(out.size // size * QUAD), THREADS, out, out_grad, stats, terms)
+    inputs = (*operands, mask, key, with_whole_chunks(ctx, out_grad), terms)
+    launch(query_kernel, problem.heads, problem.queries, *inputs, grads[0], problem)
+    kv_heads, parts = problem.heads // problem.group, blocks_for(size, MOST_COLUMNS)
+    launch(key_value_kernel, kv_heads, problem.keys, *inputs, *grads[1:], problem, parts=parts)
+
+
+def _as_slots(packed: Any) -> Any:
+    batch, length, three, heads, size = packed.shape
+    return packed.reshape(batch, length, three * heads, size)
+
+
+def forward(ctx: Any, q: Any, k: Any, v: Any, mask: Any, key: Any, out: Any, stats: Any, **attrs: Any) -> None:
+    operands = [with_whole_chunks(ctx, operand) for operand in (q, k, v)]
+    _forward(ctx, operands, mask, key, out, stats, _describe(ctx, k, out, False, **attrs))
+
+
+def packed_forward(ctx: Any, qkv: Any, mask: Any, key: Any, out: Any, stats: Any, **attrs: Any) -> None:
+    operands = [with_whole_chunks(ctx, _as_slots(qkv))] * 3
+    _forward(ctx, operands, mask, key, out, stats, _describe(ctx, qkv, out, True, **attrs))
+
+
+def backward(
+    ctx: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any,
+    key: Any,
+    out: Any,
+    stats: Any,
+    out_grad: Any,
+    *grads: Any,
+    **attrs: Any,
+) -> None:
+    operands = [with_whole_chunks(ctx, operand) for operand in (q, k, v)]
+    _backward(ctx, operands, mask, key, out, stats, out_grad, list(grads), _describe(ctx, k, out, False, **attrs))
+
+
+def packed_backward(
+    ctx: Any, qkv: Any, mask: Any, key: Any, out: Any, stats: Any, out_grad: Any, qkv_grad: Any, **attrs: Any
+) -> None:
+    operands, grads = [with_whole_chunks(ctx, _as_slots(qkv))] * 3, [_as_slots(qkv_grad)] * 3
+    _backward(ctx, operands, mask, key, out, stats, out_grad, grads, _describe(ctx, qkv, out, True, **attrs))

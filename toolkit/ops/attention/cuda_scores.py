@@ -1,0 +1,209 @@
+"""What the attention kernels share: where a head lies, and how products become scores and probabilities.
+
+A warp's scores are a fragment (see `toolkit.devices.fragments`). Its rows are queries, except in the kernel for the
+gradients of keys and values, which works on the transpose and says so with `by_key`.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from numba import cuda
+from numba.cuda import types
+from numba.cuda.extending import overload
+from numpy import float32, int32, int64, uint64
+
+from toolkit.devices import ptx
+from toolkit.devices.fragments import PATCH, QUAD, column_step, lane_column, lane_row, put, row_step
+from toolkit.devices.loops import rolled, unrolled
+from toolkit.devices.packs import like, load
+from toolkit.devices.tiles import end_of, fetch, global_tile, moved, rest_of, shared_tile, window, write_back
+from toolkit.devices.warp import FULL_WARP, device_function, divide, kept_bits, lane_index, warp_index
+
+LOG2_E = float32(math.log2(math.e))
+
+
+class Problem(NamedTuple):
+    """The scalars of one call. Operands are [batch, length, slots, size]; a packed one has three slots a head."""
+
+    queries: int
+    keys: int
+    heads: int
+    group: int  # query heads for each key-value head
+    key_slot: int  # of the first key head
+    value_slot: int
+    causal_offset: int  # query i sees keys up to i + causal_offset
+    scale: float
+    keep_scale: float
+    drop_below: int
+    # Dropout addresses a probability by its row in the unsharded [batch, heads, queries, keys] tensor.
+    first_row: int
+    rows_a_batch: int
+    rows_a_head: int
+
+
+class Place(NamedTuple):
+    """The corner of a warp's scores."""
+
+    batch: int
+    head: int
+    query: int
+    key: int
+
+
+class Tiling(NamedTuple):
+    """A block keeps `warps * warp_rows` rows of a head in shared memory while the other side streams past."""
+
+    size: int  # the head size as compiled; the true one may be less
+    warps: int
+    warp_rows: int
+    step: int  # rows of the other side at a time
+
+
+@device_function
+def locate_block(tiles, heads):
+    """This block's batch, head and tile. All three come from the grid's x axis, the only one with room."""
+    rest, tile = divide(cuda.blockIdx.x, tiles)
+    batch, head = divide(rest, heads)
+    return int64(batch), int64(head), int64(tile)
+
+
+@device_function
+def head_of(array, batch, slot, first):
+    """One head's matrix, from token `first` on."""
+    _, length, slots, size = array.shape
+    return global_tile(array, ((batch * length + first) * slots + slot) * size, length - first, size, slots * size)
+
+
+@device_function
+def fetch_keys(key_tile, value_tile, k, v, problem, batch, kv_head, step, threads):
+    """Start copying one step's keys and values into the stage whose turn it is."""
+    offset, first = step % 2 * (end_of(value_tile) - key_tile.address), step * key_tile.rows
+    fetch(moved(key_tile, offset), head_of(k, batch, problem.key_slot + kv_head, first), threads)
+    fetch(moved(value_tile, offset), head_of(v, batch, problem.value_slot + kv_head, first), threads)
+    ptx.commit_copies()
+
+
+@device_function
+def warp_staging(address, rows, columns, like):
+    """This warp's own tile, through which a fragment passes to be multiplied without tensor cores."""
+    tile = shared_tile(address, rows, columns, like)
+    return moved(tile, warp_index() * rows * tile.row_bytes)
+
+
+@device_function
+def write_rows(target, spent_tile, fragment, threads):
+    """Write each warp's rows to global memory in whole lines, by way of a tile that only that warp has been reading."""
+    rows, columns = fragment.shape[0] * PATCH, fragment.shape[1] * QUAD
+    cuda.syncwarp()
+    put(rest_of(spent_tile, warp_index() * rows, 0), fragment)
+    cuda.syncthreads()
+    write_back(target, window(spent_tile, 0, 0, spent_tile.rows, columns), threads)
+
+
+@device_function
+def keys_seen(problem, first_query, count):
+    """How many keys the last of `count` queries sees. Tiles beyond them are skipped."""
+    end = min(first_query + count, problem.queries)
+    return int32(max(min(end + problem.causal_offset, problem.keys), 0) if first_query < end else 0)
+
+
+def exponential(x):
+    """e ** x. In float32 it is a multiplication and one instruction of the special function unit."""
+
+
+@overload(exponential)
+def _exponential(x):
+    return (lambda x: ptx.exp2(x * LOG2_E)) if x == types.float32 else (lambda x: math.exp(x))
+
+
+def with_mask(score, mask, index):
+    """A boolean mask replaces a hidden score, even a NaN; any other is added."""
+
+
+@overload(with_mask)
+def _with_mask(score, mask, index):
+    if mask.dtype == types.boolean:
+        return lambda score, mask, index: score if load(mask, index) else like(score, -math.inf)
+    return lambda score, mask, index: score + load(mask, index)
+
+
+@device_function
+def _query_and_key(row, column, by_key):
+    return (int64(column), int64(row)) if by_key else (int64(row), int64(column))
+
+
+@device_function
+def _apply_mask(scores, mask, batch, head, query, key, by_key):
+    """Each index is clamped to its axis, which both broadcasts axes of length 1 and keeps edge tiles in bounds."""
+    batches, heads, queries, keys = mask.shape
+    matrix = min(batch, batches - 1) * heads + min(head, heads - 1)
+    for i in unrolled(scores.shape[0]):
+        for j in unrolled(scores.shape[1]):
+            later_queries, later_keys = _query_and_key(row_step(i), column_step(j), by_key)
+            row = matrix * queries + min(int32(query + later_queries), int32(queries - 1))
+            index = row * keys + min(int32(key + later_keys), int32(keys - 1))
+            scores[i, j] = with_mask(scores[i, j], mask, index)
+
+
+@device_function
+def make_scores(products, mask, problem, place, by_key):
+    """In place: scale the products, apply the mask, and give -inf to what lies in the future or past an edge."""
+    for i in unrolled(products.shape[0]):
+        for j in unrolled(products.shape[1]):
+            # Fused with the later subtraction, the largest score would not cancel exactly.
+            products[i, j] = ptx.rounded_product(products[i, j], problem.scale)
+
+    query, key = _query_and_key(lane_row(), lane_column(), by_key)
+    query, key = place.query + query, place.key + key
+    if mask is not None:
+        _apply_mask(products, mask, place.batch, place.head, query, key, by_key)
+
+    queries, keys = _query_and_key(products.shape[0] * PATCH, products.shape[1] * QUAD, by_key)
+    all_keys_seen = place.key + keys <= min(place.query + problem.causal_offset + 1, problem.keys)
+    if not (all_keys_seen and (not by_key or place.query + queries <= problem.queries)):
+        diagonal = int32(query + problem.causal_offset - key)
+        # Rows past the edge are never written, so only the columns need checking.
+        columns_left = int32(problem.queries - query if by_key else problem.keys - key)
+        for i in unrolled(products.shape[0]):
+            for j in unrolled(products.shape[1]):
+                later_queries, later_keys = _query_and_key(row_step(i), column_step(j), by_key)
+                seen = (later_keys - later_queries <= diagonal) & (column_step(j) < columns_left)
+                products[i, j] = products[i, j] if seen else like(products, -math.inf)
+
+
+@device_function
+def draw_kept(scores, random_key, problem, place, by_key):
+    """Bit `i * columns + j` says whether dropout keeps `scores[i, j]`.
+
+    One Philox block covers eight keys of one query, which is a line of an 8x8 patch. So that no block is computed
+    twice, the warp draws four patches at a time, a line a lane, and the lanes then collect their own two bits of each.
+    """
+    if random_key is None:
+        return ~uint64(0)
+    across = scores.shape[1] // 2
+    head_row = problem.first_row + place.batch * problem.rows_a_batch + place.head * problem.rows_a_head
+    kept = uint64(0)
+    for turn in rolled((scores.shape[0] * across + QUAD - 1) // QUAD):
+        patch_row, patch_column = divide(turn * QUAD + lane_index() % QUAD, across)
+        query, key = _query_and_key(patch_row * PATCH, patch_column * PATCH, by_key)
+        row = head_row + place.query + query + lane_row()
+        line = int32(kept_bits(random_key, row, place.key + key, problem.drop_below))
+        pairs = 0
+        for patch in unrolled(QUAD):
+            if by_key:
+                first = cuda.shfl_sync(FULL_WARP, line, int32(lane_column() * QUAD + patch))
+                second = cuda.shfl_sync(FULL_WARP, line, int32((lane_column() + 1) * QUAD + patch))
+                pair = (first >> lane_row() & 1) | (second >> lane_row() & 1) << 1
+            else:
+                pair = cuda.shfl_sync(FULL_WARP, line, int32(lane_row() * QUAD + patch)) >> lane_column() & 3
+            pairs |= int64(pair) << 2 * patch
+        kept |= uint64(pairs) << uint64(2 * QUAD * turn)
+    return kept
+
+
+@device_function
+def if_kept(fragment, i, j, kept):
+    """`fragment[i, j]`, or zero where dropout drops it."""
+    return fragment[i, j] if kept & uint64(1) << uint64(i * fragment.shape[1] + j) else like(fragment, 0)
