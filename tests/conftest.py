@@ -1,0 +1,20 @@
+"""The `device` fixture: one suite runs on `cpu`, on `emulator`, and on `cuda` where there is a GPU."""
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from toolkit.devices import device_problem
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+DEVICES = ["cpu", "emulator", *([] if device_problem("cuda") else ["cuda"])]
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    if problem := device_problem(request.param):
+        pytest.skip(problem)
+    return request.param

@@ -1,0 +1,55 @@
+"""The interface to collectives, and the two reshard steps that need no communication."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from toolkit.devices.arrays import Array, Window, window
+from toolkit.devices.base import Device
+from toolkit.sharding import Mesh, Partial, Spec
+from toolkit.sharding.reshard import Step
+
+
+def overlap(array: Array, held: Spec, holder: int, wanted: Spec, wanter: int) -> Window:
+    """The part of `holder`'s array that also lies in the block of `wanter` under another Spec."""
+    (own_start, own_shape), (other_start, other_shape) = held.region(holder), wanted.region(wanter)
+    start, shape = [], []
+    for own, own_size, other, other_size in zip(own_start, own_shape, other_start, other_shape, strict=True):
+        start.append(max(other - own, 0))
+        shape.append(max(min(own + own_size, other + other_size) - max(own, other), 0))
+    return window(array, start, shape)
+
+
+class Communicator(ABC):
+    """Moves the pieces of a tensor. A list of pieces has one for each of `ranks`; replicas share one array."""
+
+    def __init__(self, mesh: Mesh, ranks: Sequence[int]) -> None:
+        self.mesh = mesh
+        self.ranks = tuple(ranks)
+        """The ranks that this process plays."""
+
+    def each_distinct(self, spec: Spec, make: Callable[[int], Array]) -> list[Array]:
+        """Pieces for `spec`, calling ``make(rank)`` once for each set of replicas."""
+        made: dict[int, Array] = {}
+        for rank in self.ranks:
+            if spec.owner(rank) not in made:
+                made[spec.owner(rank)] = make(rank)
+        return [made[spec.owner(rank)] for rank in self.ranks]
+
+    def run(self, step: Step, device: Device, pieces: Sequence[Array]) -> list[Array]:
+        """Carry out one step of a reshard. The result shares no memory with `pieces`."""
+        held = dict(zip(self.ranks, pieces, strict=True))
+        if step.communicates:
+            return self.exchange(step, device, held)
+
+        def keep(rank: int) -> Array:
+            if step.target.placements[step.dim] == Partial("sum") and self.mesh.coordinates(rank)[step.dim] > 0:
+                return device.zeros(held[rank].shape, held[rank].dtype)
+            return device.clone(overlap(held[rank], step.source, rank, step.target, rank))
+
+        return self.each_distinct(step.target, keep)
+
+    @abstractmethod
+    def exchange(self, step: Step, device: Device, held: dict[int, Array]) -> list[Array]:
+        """An all-gather, all-to-all, all-reduce or reduce-scatter, given the piece of each of `ranks`."""

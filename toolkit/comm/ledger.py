@@ -1,0 +1,95 @@
+"""The ledger: every collective, with its bytes and its reason."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from toolkit.sharding import Spec
+from toolkit.sharding.reshard import Step
+
+
+class Cause(NamedTuple):
+    """Who asked for a reshard, in which pass, and why."""
+
+    op: str
+    phase: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One collective."""
+
+    op: str
+    phase: str
+    """"forward" or "backward"."""
+    collective: str
+    """"all_gather", "all_reduce", "reduce_scatter" or "all_to_all"."""
+    mesh_axis: str
+    total_bytes: int
+    """Bytes that leave one device for another, over the whole mesh."""
+    reason: str
+    source: Spec
+    target: Spec
+
+    @property
+    def bytes_per_device(self) -> int:
+        """What a device sends; with uneven shards, the mean, rounded up."""
+        return -(-self.total_bytes // self.source.mesh.size)
+
+
+class Ledger:
+    """The collectives of a ``with tk.ledger()`` block, in order, as `entries`."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+
+    @property
+    def bytes_per_device(self) -> int:
+        return sum(entry.bytes_per_device for entry in self.entries)
+
+    def __repr__(self) -> str:
+        """A table in which entries that differ only in size share a line."""
+        groups: dict[tuple[str, ...], list[Entry]] = {}
+        for entry in self.entries:
+            groups.setdefault((entry.phase, entry.op, entry.collective, entry.mesh_axis, entry.reason), []).append(
+                entry
+            )
+        rows = [("pass", "op", "collective", "axis", "calls", "bytes/device", "reason")]
+        for (*labels, reason), entries in groups.items():
+            size = sum(entry.bytes_per_device for entry in entries)
+            rows.append((*labels, str(len(entries)), f"{size:,}", reason))  # type: ignore[arg-type]
+        rows.append(("total", "", "", "", str(len(self.entries)), f"{self.bytes_per_device:,}", ""))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = (
+            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<<>><", widths, strict=True))
+            for row in rows
+        )
+        return "\n".join(line.rstrip() for line in lines)
+
+
+_open_ledgers: ContextVar[tuple[Ledger, ...]] = ContextVar("open_ledgers", default=())
+
+
+@contextlib.contextmanager
+def ledger() -> Iterator[Ledger]:
+    """Record the collectives that run inside the block. Ledgers nest."""
+    log = Ledger()
+    token = _open_ledgers.set((*_open_ledgers.get(), log))
+    try:
+        yield log
+    finally:
+        _open_ledgers.reset(token)
+
+
+def record(step: Step, itemsize: int, cause: Cause) -> None:
+    if step.communicates:
+        for log in _open_ledgers.get():
+            axis, size = step.source.mesh.axis_names[step.dim], step.elements_sent * itemsize
+            log.entries.append(
+                Entry(cause.op, cause.phase, step.kind, axis, size, cause.reason, step.source, step.target)
+            )

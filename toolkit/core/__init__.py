@@ -1,0 +1,1 @@
+"""Tensors, ops and the tape. Every op call goes through `toolkit.core.apply.apply`."""

@@ -1,0 +1,106 @@
+"""The one way through: check and place (`plan_call`), reshard, run the kernel on each shard, and record."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from toolkit.core.call import Call
+from toolkit.core.creation import as_tensors
+from toolkit.core.op import Op
+from toolkit.core.planning import Plan, make_plan
+from toolkit.core.registry import provides
+from toolkit.core.reshard import move_once, spread
+from toolkit.core.tape import is_recorded, record
+from toolkit.core.tensor import Tensor
+from toolkit.devices.arrays import Array
+from toolkit.devices.dtypes import FLOATS
+
+_MOST_PLANS_AN_OP = 512
+
+
+@provides("apply")
+def apply(op: Op, values: Sequence[Any], attrs: dict[str, Any]) -> tuple[Any, ...]:
+    inputs = as_tensors(*values)
+    plan = plan_call(op, inputs, attrs)
+    if plan.moves_inputs:
+        inputs = _place_inputs(plan, inputs)
+    wants_grad = is_recorded(inputs)
+    if wants_grad and op.mutates:
+        raise RuntimeError(f"{op.name}: it writes in place, which has no gradient; call it under tk.no_grad()")
+    outputs = execute(plan, inputs, attrs)
+    if wants_grad:
+        tracked = [
+            output if output is not None and output.dtype in FLOATS else None
+            for name, output in zip(op.outputs, outputs, strict=True)
+            if name not in op.constant_outputs
+        ]
+        record(op.name, inputs, tracked, Call(plan, inputs, outputs, attrs).backward)
+    return outputs
+
+
+def plan_call(op: Op, inputs: Sequence[Tensor | None], attrs: dict[str, Any]) -> Plan:
+    kinds = tuple([None if value is None else (value.spec, value.dtype, value._device) for value in inputs])
+    # The types are in the key because 1, 1.0 and True are equal, and `infer` may accept only one of them.
+    key = (kinds, op.rule, *attrs.items(), *map(type, attrs.values()))
+    try:
+        plan = op.plans.get(key)
+    except TypeError:  # an attribute that cannot be hashed
+        return make_plan(op, kinds, attrs, op.rule)
+    if plan is None:
+        if len(op.plans) >= _MOST_PLANS_AN_OP:
+            op.plans.clear()
+        plan = op.plans[key] = make_plan(op, kinds, attrs, op.rule)
+    return plan
+
+
+def _place_inputs(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
+    placed = []
+    for name, value, spec, reason in zip(plan.op.inputs, inputs, plan.placed.inputs, plan.placed.reasons, strict=True):
+        if spec is not None and value.mesh is None:
+            value = spread(value, spec.mesh)
+        if spec is not None and value.spec != spec:
+            value = move_once(value, spec, plan.op.name, f"{name}: {reason}")
+        placed.append(value)
+    return placed
+
+
+def execute(plan: Plan, inputs: Sequence[Any], attrs: dict[str, Any]) -> tuple[Any, ...]:
+    """Run an op on inputs that are placed as its plan wants."""
+    op = plan.op
+    made = run_launchers(plan, inputs, attrs)
+    for name in op.mutates:
+        written = inputs[op.inputs.index(name)]
+        if written is not None:
+            written._version.writes += 1
+            written._reshards = None
+    version = inputs[0]._version if op.view else None
+    outputs: list[Tensor | None] = []
+    for index, (kind, spec) in enumerate(zip(plan.output_types, plan.placed.outputs, strict=True)):
+        if kind is None or spec is None:
+            outputs.append(None)
+        else:
+            pieces = [made[run][index] for run in plan.output_runs[index]] if made else []
+            outputs.append(Tensor(spec, kind.dtype, plan.device, pieces, version))
+    return tuple(outputs)
+
+
+def run_launchers(plan: Plan, inputs: Sequence[Any], attrs: dict[str, Any]) -> list[list[Array]]:
+    """The local outputs of each of the plan's runs."""
+    op, device = plan.op, plan.device
+    made = []
+    may_have_failed = False
+    for run in plan.runs:
+        arrays = [None if value is None else value._pieces[run.piece_index] for value in inputs]
+        if op.view:
+            made.append([inputs[0]._pieces[run.piece_index].reshape(run.output_shapes[0])])
+            continue
+        kinds = zip(run.output_shapes, plan.output_types, strict=True)
+        outputs = [None if shape is None or kind is None else device.empty(shape, kind.dtype) for shape, kind in kinds]
+        if run.has_work:
+            op.launcher(device.family)(run.context, *arrays, *outputs, **attrs)
+            may_have_failed |= run.context.reports_errors
+        made.append(outputs)
+    if may_have_failed:
+        device.check_now()
+    return made

@@ -1,0 +1,66 @@
+"""`Context`: what a launcher gets besides its arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from toolkit.devices.arrays import Array
+from toolkit.sharding.spec import Shape, Spec
+
+if TYPE_CHECKING:
+    from toolkit.core.op import Op
+
+
+class Context:
+    """The device, and where one rank's arrays lie in the global tensors.
+
+    A launcher does all its work through `launch` (CUDA), or `parallel` and `run` (cpu), so that it can be replayed.
+    """
+
+    def __init__(self, op: Op, device: Any, specs: Sequence[Spec | None], rank: int) -> None:
+        self.op, self.device, self.rank = op, device, rank
+        self._specs = {name: spec for name, spec in zip(op.arguments, specs, strict=True) if spec is not None}
+        self._offsets = {name: spec.region(rank)[0] for name, spec in self._specs.items()}
+        self.reports_errors = False
+
+    def global_shape(self, name: str) -> Shape:
+        """The whole tensor's shape, for the input or output of that name."""
+        return self._specs[name].shape
+
+    def offset(self, name: str) -> Shape:
+        """Where this rank's block of that input or output starts, on each axis."""
+        return self._offsets[name]
+
+    @property
+    def errors(self) -> Array:
+        """The error record, for kernels that report bad values or must not write while it is set."""
+        self.reports_errors = True
+        return self.device.errors
+
+    @property
+    def compute_capability(self) -> tuple[int, int]:
+        return self.device.compute_capability
+
+    def empty(self, shape: Sequence[int], dtype: Any) -> Array:
+        return self.device.empty(tuple(shape), np.dtype(dtype))
+
+    def zeros(self, shape: Sequence[int], dtype: Any) -> Array:
+        return self.device.zeros(shape, dtype)
+
+    def fill(self, array: Array, value: float) -> None:
+        self.device.fill(array, value)
+
+    def launch(self, kernel: Any, grid: Any, block: Any, *args: Any, shared_bytes: int = 0) -> None:
+        """Start a `@cuda.jit` kernel. A grid with no blocks launches nothing."""
+        self.device.launch(kernel, grid, block, *args, shared_bytes=shared_bytes)
+
+    def parallel(self, kernel: Callable[..., None], count: int, *args: Any, cost: int) -> None:
+        """Call ``kernel(start, stop, *args)`` over ``range(count)``, on threads if `cost` operations are worth it."""
+        self.device.parallel(kernel, count, *args, cost=cost)
+
+    def run(self, kernel: Callable[..., Any], *args: Any) -> None:
+        """Call a cpu kernel once."""
+        self.device.run(kernel, *args)

@@ -1,0 +1,118 @@
+"""Works out, once for each kind of call, where an op's tensors go and which ranks compute."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from toolkit.comm import communicator
+from toolkit.core.context import Context
+from toolkit.core.op import Op, TensorType
+from toolkit.devices.base import Device
+from toolkit.sharding import Replicate, Spec
+from toolkit.sharding.mesh import ONE_DEVICE
+from toolkit.sharding.rules import EinsumRule, RuleResult, Shapes, Specs, mesh_of
+from toolkit.sharding.spec import Shape, replicated
+
+
+@dataclass(frozen=True)
+class Run:
+    """One launcher call, made for the first of a set of ranks that hold the same inputs."""
+
+    piece_index: int
+    context: Context
+    output_shapes: tuple[Shape | None, ...]
+    has_work: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    op: Op
+    device: Device
+    input_types: tuple[TensorType | None, ...]
+    output_types: tuple[TensorType | None, ...]
+    placed: RuleResult
+    moves_inputs: bool
+    runs: tuple[Run, ...]
+    output_runs: tuple[tuple[int, ...], ...]
+    """For each output and each rank, the run that makes its piece. Replicas name the same one."""
+
+
+def ask_rule(op: Op, rule: Any, given: Specs, output_shapes: Shapes, attrs: dict[str, Any]) -> RuleResult:
+    """Where `rule` wants the inputs, and where it says that the outputs then are."""
+    mesh = mesh_of(given)
+    if mesh is ONE_DEVICE or rule is None:
+        inputs = tuple(spec and replicated(spec.shape, mesh) for spec in given)
+        outputs = tuple(None if shape is None else replicated(shape, mesh) for shape in output_shapes)
+        return RuleResult(inputs, outputs, tuple(given), "", ("the op has no sharding rule",) * len(given))
+    if isinstance(rule, EinsumRule):
+        return rule.place(given, output_shapes, attrs)
+    inputs, outputs = (tuple(side) for side in rule(*given, **attrs))
+    shapes = [spec and spec.shape for spec in (*inputs, *outputs)]
+    wanted = [*(spec and spec.shape for spec in given), *output_shapes]
+    if shapes != wanted:
+        raise ValueError(f"{op.name}: its rule gave Specs of shapes {shapes}, wanted {wanted}")
+    return RuleResult(inputs, outputs, tuple(given), "", ("the op's rule asks for it",) * len(given))
+
+
+def make_plan(op: Op, inputs: Sequence[tuple[Spec, np.dtype, Device] | None], attrs: dict[str, Any], rule: Any) -> Plan:
+    if len(inputs) != len(op.inputs):
+        raise TypeError(f"{op.name}: got {len(inputs)} inputs, wanted {len(op.inputs)}: {', '.join(op.inputs)}")
+    present = {name: each for name, each in zip(op.inputs, inputs, strict=True) if each is not None}
+    device = _shared(op, "device", {name: each[2] for name, each in present.items()})
+    meshes = {name: each[0].mesh for name, each in present.items() if each[0].mesh is not ONE_DEVICE}
+    mesh = _shared(op, "mesh", meshes) if meshes else ONE_DEVICE
+
+    input_types = tuple(each and TensorType(each[0].shape, each[1]) for each in inputs)
+    output_types = tuple(op.output_types(input_types, attrs))
+    given = [each and (each[0] if each[0].mesh == mesh else replicated(each[0].shape, mesh)) for each in inputs]
+    placed = ask_rule(op, rule, given, [each and each.shape for each in output_types], attrs)
+    for name, old, new in zip(op.inputs, given, placed.inputs, strict=True):
+        if name in op.mutates and old != new:
+            raise ValueError(f"{op.name}: {name} is updated in place, so it cannot move from {old} to {new}")
+    moves = any(each and each[0] != spec for each, spec in zip(inputs, placed.inputs, strict=True))
+    runs = _runs(op, device, placed) if device.family != "meta" else ((), ())
+    return Plan(op, device, input_types, output_types, placed, moves, *runs)
+
+
+def _shared(op: Op, what: str, found: dict[str, Any]) -> Any:
+    if not found:
+        raise TypeError(f"{op.name}: got None for every input, wanted tensors for {', '.join(op.inputs)}")
+    if len(set(found.values())) > 1:
+        listing = ", ".join(f"{name} on {getattr(place, 'name', place)}" for name, place in found.items())
+        raise ValueError(f"{op.name}: got {listing}; wanted one {what}")
+    return next(iter(found.values()))
+
+
+def _runs(op: Op, device: Device, placed: RuleResult) -> tuple[tuple[Run, ...], tuple[tuple[int, ...], ...]]:
+    specs = (*placed.inputs, *placed.outputs)
+    mesh = mesh_of(specs)
+    ranks = communicator(mesh).ranks
+    written = [spec for name, spec in zip(op.inputs, placed.inputs, strict=True) if name in op.mutates and spec]
+
+    def differ_along(some: Specs) -> list[int]:
+        return [dim for dim in range(mesh.ndim) if any(spec and spec.placements[dim] != Replicate() for spec in some)]
+
+    active = differ_along(specs)
+    if any(differ_along([spec]) != active for spec in written):
+        raise ValueError(f"{op.name}: a tensor that it updates in place is replicated where other inputs are split")
+
+    runs: list[Run] = []
+    run_at: dict[tuple[int, ...], int] = {}
+    run_of_rank = {}
+    for index, rank in enumerate(ranks):
+        place = tuple(mesh.coordinates(rank)[dim] for dim in active)
+        if place not in run_at:
+            run_at[place] = len(runs)
+            shapes = tuple(spec and spec.region(rank)[1] for spec in placed.outputs)
+            has_work = any(spec and 0 not in spec.region(rank)[1] for spec in (*placed.outputs, *written))
+            runs.append(Run(index, Context(op, device, specs, rank), shapes, has_work))
+        run_of_rank[rank] = run_at[place]
+    output_runs = tuple(
+        tuple(run_of_rank.get(spec.owner(rank), run_of_rank[rank]) for rank in ranks) if spec else ()
+        for spec in placed.outputs
+    )
+    return tuple(runs), output_runs

@@ -1,0 +1,106 @@
+"""Moves tensors between placements. The gradient of a reshard is the reshard back."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+
+from toolkit.comm import communicator, ledger
+from toolkit.core.registry import provides
+from toolkit.core.tape import is_recorded, no_grad, phase, record
+from toolkit.core.tensor import Tensor
+from toolkit.sharding import Mesh, Partial, Replicate, Spec
+from toolkit.sharding.mesh import ONE_DEVICE
+from toolkit.sharding.placements import Placement
+from toolkit.sharding.reshard import plan_reshard
+from toolkit.sharding.spec import replicated
+
+
+def move(source: Tensor, target: Spec, op: str, reason: str) -> Tensor:
+    """`source` placed as `target`, with `op` and `reason` in the ledger."""
+    if source.spec.mesh is ONE_DEVICE and target.mesh is not ONE_DEVICE:
+        source = spread(source, target.mesh)
+    if source.spec == target:
+        return source
+    return _link(source, transfer(source, target, ledger.Cause(op, phase.get(), reason)), op, reason)
+
+
+def transfer(source: Tensor, target: Spec, cause: ledger.Cause) -> Tensor:
+    """Run the steps of a reshard, off the tape."""
+    pieces = source._pieces
+    for step in plan_reshard(source.spec, target):
+        if pieces:
+            pieces = communicator(target.mesh).run(step, source._device, pieces)
+        ledger.record(step, source.dtype.itemsize, cause)
+    return Tensor(target, source.dtype, source._device, pieces)
+
+
+def _link(source: Tensor, moved: Tensor, op: str, reason: str) -> Tensor:
+    origin, target = source.spec, moved.spec
+
+    def move_back(grad: Tensor) -> list[Tensor]:
+        return [move(grad, _undone(grad.spec, origin, target), op, f"undoes the forward reshard ({reason})")]
+
+    record("reshard", [source], [moved], move_back)
+    return moved
+
+
+def _undone(grad: Spec, origin: Spec, target: Spec) -> Spec:
+    """Only the mesh axes that the reshard changed go back; on the others a partial gradient may still meet more."""
+    if grad.mesh is ONE_DEVICE:
+        grad = replicated(grad.shape, origin.mesh)
+    placements = [
+        now if old == new else Replicate() if isinstance(old, Partial) else old
+        for now, old, new in zip(grad.placements, origin.placements, target.placements, strict=True)
+    ]
+    return Spec.from_placements(origin.shape, origin.mesh, placements)
+
+
+def move_once(source: Tensor, target: Spec, op: str, reason: str) -> Tensor:
+    """Like `move`, but later calls share the copy and its tape node for as long as `source` is unchanged."""
+    if source._reshards is None:
+        source._reshards = {}
+    writes, copy, find_node = source._reshards.get(target, (None, None, None))
+    if writes != source._version.writes:
+        copy, find_node = transfer(source, target, ledger.Cause(op, phase.get(), reason)), None
+    moved = copy.detach()
+    if is_recorded([source]):
+        # Held weakly: the node of a leaf points back at it, and a cycle would delay freeing both.
+        node = (find_node and find_node()) or _link(source, moved, op, reason)._node
+        node.reusable, moved._node, moved._requires_grad = True, node, True
+        find_node = weakref.ref(node)
+    source._reshards[target] = (source._version.writes, copy, find_node)
+    return moved
+
+
+def spread(source: Tensor, mesh: Mesh) -> Tensor:
+    """A one-device tensor as a replicated one that shares its memory."""
+    ranks = len(communicator(mesh).ranks) if source._pieces else 0
+    pieces = list(source._pieces) * ranks
+    copies = Tensor(replicated(source.shape, mesh), source.dtype, source._device, pieces, source._version)
+    # The gradient stays on the mesh, where it can be added to others before anything is reduced.
+    record("spread", [source], [copies], lambda grad: [grad])
+    return copies
+
+
+@provides("reshard")
+def reshard(source: Tensor, placements: Sequence[Placement]) -> Tensor:
+    if source.mesh is None and len(placements):
+        raise ValueError(f"placements: got {placements} for a tensor on no mesh; put it on one with tk.shard")
+    return move(source, Spec.from_placements(source.shape, source.spec.mesh, placements), "reshard", "asked for")
+
+
+@provides("gather")
+def gather(source: Tensor, op: str = "numpy", reason: str = "the host reads the global value") -> Tensor:
+    """The global value on one device, cut from the tape."""
+    if source.spec.mesh is ONE_DEVICE:
+        return source.detach()
+    with no_grad():
+        whole = move(source, replicated(source.shape, source.spec.mesh), op, reason)
+    return Tensor(replicated(source.shape), source.dtype, source._device, whole._pieces[:1], whole._version)
+
+
+@provides("place_gradient")
+def place_gradient(grad: Tensor, leaf: Tensor) -> Tensor:
+    reason = "a gradient ends up placed like its tensor"
+    return gather(grad, "grad", reason) if leaf.mesh is None else move(grad, leaf.spec, "grad", reason)

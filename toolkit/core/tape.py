@@ -1,0 +1,147 @@
+"""The tape: it remembers which backward function belongs to which result, and calls them in reverse."""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from toolkit.core.registry import functions, provides
+from toolkit.core.tensor import Tensor, clock
+
+grad_enabled: ContextVar[bool] = ContextVar("grad_enabled", default=True)
+phase: ContextVar[str] = ContextVar("phase", default="forward")
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def no_grad() -> contextlib._GeneratorContextManager[None]:
+    """A block, or a decorated function, in which nothing is recorded for backward."""
+    return setting(grad_enabled, False)
+
+
+class Node:
+    """One recorded call. An edge leads to ``(node, output index)``, to a leaf tensor, or nowhere."""
+
+    __slots__ = ("__weakref__", "backward", "edges", "name", "output_count", "reusable", "time")
+
+    def __init__(self, name: str, inputs: Sequence[Any], output_count: int, backward: Callable[..., Any]) -> None:
+        self.name, self.output_count, self.time = name, output_count, next(clock)
+        self.backward: Callable[..., Any] | None = backward
+        self.edges = [_edge(value) for value in inputs]
+        self.reusable = False  # true of a node that saves nothing, and that several forward passes may share
+
+
+def _edge(value: Tensor | None) -> Any:
+    if value is None or not value._requires_grad:
+        return None
+    return value if value._node is None else (value._node, value._output_index)
+
+
+def is_recorded(inputs: Sequence[Tensor | None]) -> bool:
+    return grad_enabled.get() and any(value is not None and value._requires_grad for value in inputs)
+
+
+def record(name: str, inputs: Sequence[Any], outputs: Sequence[Any], backward: Callable[..., Any]) -> None:
+    """If a gradient is wanted, note that ``backward(*output gradients)`` gives those of `inputs`."""
+    if is_recorded(inputs):
+        node = Node(name, inputs, len(outputs), backward)
+        for index, output in enumerate(outputs):
+            if output is not None:
+                output._node, output._output_index, output._requires_grad = node, index, True
+
+
+class _Sum:
+    """Gradients on their way to one value. Those placed alike are added first, so partial sums are reduced once."""
+
+    def __init__(self) -> None:
+        self._by_placement: dict[Any, Any] = {}
+
+    def add(self, grad: Any) -> None:
+        key = grad.spec if isinstance(grad, Tensor) else None
+        earlier = self._by_placement.get(key)
+        self._by_placement[key] = grad if earlier is None else earlier + grad
+
+    def total(self) -> Any:
+        total, *others = self._by_placement.values() or [None]
+        return sum(others, total)
+
+
+def propagate(roots: Sequence[Tensor], grads: Sequence[Any], retain_graph: bool = False) -> list[tuple[Tensor, Any]]:
+    """Walk the tape back from `roots`, and return each leaf that is reached with its summed gradient."""
+    waiting: dict[Node, list[_Sum]] = {}
+    latest_first: list[tuple[int, Node]] = []
+    leaves: dict[int, tuple[Tensor, _Sum]] = {}
+
+    def send(edges: Sequence[Any], gradients: Sequence[Any]) -> None:
+        for edge, grad in zip(edges, gradients, strict=True):
+            if edge is None or grad is None:
+                continue
+            if isinstance(edge, Tensor):
+                leaves.setdefault(id(edge), (edge, _Sum()))[1].add(grad)
+                continue
+            node, index = edge
+            if node not in waiting:
+                waiting[node] = [_Sum() for _ in range(node.output_count)]
+                heapq.heappush(latest_first, (-node.time, node))
+            waiting[node][index].add(grad if isinstance(grad, Tensor) else grad.to_dense())
+
+    with no_grad(), setting(phase, "backward"):
+        send([_edge(root) for root in roots], grads)
+        while latest_first:
+            node = heapq.heappop(latest_first)[1]
+            if node.backward is None:
+                raise RuntimeError(
+                    f"backward: the values that {node.name} saved were freed by an earlier backward; "
+                    "pass retain_graph=True to that one"
+                )
+            send(node.edges, node.backward(*(each.total() for each in waiting.pop(node))))
+            if not retain_graph and not node.reusable:
+                node.backward = None
+        return [(leaf, each.total()) for leaf, each in leaves.values()]
+
+
+@provides("backward")
+def backward(root: Tensor, grad: Any = None, retain_graph: bool = False) -> None:
+    if not root._requires_grad:
+        raise RuntimeError("backward: this tensor depends on none that has requires_grad=True, or came from no_grad()")
+    seed = _seed(root, grad)
+    started, taken = next(clock), set()
+    gradients = propagate([root], [seed], retain_graph)
+    with no_grad(), setting(phase, "backward"):
+        while gradients:
+            leaf, gradient = gradients.pop()
+            gradient = (
+                functions["place_gradient"](gradient, leaf)
+                if isinstance(gradient, Tensor)
+                else gradient.placed_like(leaf)
+            )
+            if isinstance(gradient, Tensor) and isinstance(leaf.grad, Tensor):
+                functions["accumulate"](leaf.grad, gradient)
+            elif leaf.grad is not None:
+                leaf.grad = leaf.grad + gradient
+            elif isinstance(gradient, Tensor):
+                # `.grad` is updated in place later, so it must not share memory with anything else.
+                is_shared = gradient._version.created < started or gradient._version in taken
+                taken.add(gradient._version)
+                leaf.grad = gradient.clone() if is_shared else gradient
+            else:
+                leaf.grad = gradient
+
+
+def _seed(root: Tensor, grad: Any) -> Tensor:
+    if grad is None:
+        if root.size != 1:
+            raise ValueError(f"grad: got None for a tensor of shape {root.shape}, wanted an array of that shape")
+        return functions["full"](root.spec.reduced(), 1, root.dtype, root._device)
+    with no_grad():
+        return functions["conform"]("grad", grad, root)

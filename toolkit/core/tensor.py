@@ -1,0 +1,221 @@
+"""`Tensor`: a global array, held as one piece for each rank of a mesh."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from toolkit.comm import communicator
+from toolkit.core.registry import functions
+from toolkit.devices.arrays import Array
+from toolkit.devices.base import Device
+from toolkit.devices.dtypes import FLOATS
+from toolkit.sharding import Mesh, Spec
+from toolkit.sharding.mesh import ONE_DEVICE
+from toolkit.sharding.placements import Placement
+
+clock = itertools.count()
+"""Orders tape nodes and the creation of memory."""
+
+
+class Version:
+    """Counts the writes to some memory. Views of that memory share one."""
+
+    __slots__ = ("created", "writes")
+
+    def __init__(self) -> None:
+        self.created, self.writes = next(clock), 0
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
+    if reflected:
+        return lambda self, other: functions[name](other, self)
+    return lambda self, other: functions[name](self, other)
+
+
+class Tensor:
+    """An array on a device, whole or spread over a mesh. Make one with `tk.tensor`, `tk.shard` or `tk.from_local`."""
+
+    __slots__ = (
+        *("__weakref__", "_device", "_node", "_output_index", "_pieces", "_requires_grad", "_reshards", "_version"),
+        *("dtype", "grad", "spec"),
+    )
+    __array_priority__ = 1000  # so that `array + tensor` is ours to answer
+
+    def __init__(
+        self, spec: Spec, dtype: np.dtype, device: Device, pieces: Sequence[Array], version: Version | None = None
+    ) -> None:
+        self.spec, self.dtype = spec, dtype
+        self.grad: Any = None
+        self._device = device
+        self._pieces = pieces  # one for each rank that this process plays; none on `meta`
+        self._version = version or Version()
+        self._requires_grad = False
+        self._node: Any = None
+        self._output_index = 0
+        self._reshards: dict[Any, Any] | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The global shape."""
+        return self.spec.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.spec.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.spec.shape)
+
+    @property
+    def device(self) -> str:
+        return self._device.name
+
+    @property
+    def mesh(self) -> Mesh | None:
+        """None for a tensor on one device."""
+        return None if self.spec.mesh is ONE_DEVICE else self.spec.mesh
+
+    @property
+    def placements(self) -> list[Placement]:
+        return list(self.spec.placements)
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if wanted and self.dtype not in FLOATS:
+            raise TypeError(f"requires_grad: got a tensor of dtype {self.dtype}, wanted a floating-point one")
+        if self._node is not None and not wanted:
+            raise ValueError("requires_grad: this tensor is an op's result; use detach() to cut it from the tape")
+        self._requires_grad = bool(wanted)
+
+    def numpy(self) -> np.ndarray:
+        """A copy of the global value. On a mesh, this gathers it."""
+        whole = functions["gather"](self)
+        return self._device.to_host(whole._pieces[0] if whole._pieces else None)
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ValueError(f"item: got a tensor of shape {self.shape}, wanted one element")
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def local(self, rank: int) -> np.ndarray:
+        """A copy of the piece that a rank holds."""
+        self.spec.mesh.coordinates(rank)
+        ranks = communicator(self.spec.mesh).ranks if self._pieces else (rank,)
+        if rank not in ranks:
+            raise ValueError(f"rank: got {rank}, whose piece is in another process; this one holds rank {ranks[0]}")
+        return self._device.to_host(self._pieces[ranks.index(rank)] if self._pieces else None)
+
+    def reshard(self, placements: Sequence[Placement]) -> Tensor:
+        """The same values under other placements."""
+        return functions["reshard"](self, placements)
+
+    def detach(self) -> Tensor:
+        """A tensor that shares this one's memory but not its history."""
+        return Tensor(self.spec, self.dtype, self._device, self._pieces, self._version)
+
+    def backward(self, grad: Any = None, retain_graph: bool = False) -> None:
+        """Add the gradient of this tensor to `.grad` of every leaf that it depends on."""
+        functions["backward"](self, grad, retain_graph)
+
+    def to(self, device: str) -> Tensor:
+        """The same values on another device."""
+        return functions["to"](self, device)
+
+    def astype(self, dtype: Any) -> Tensor:
+        return functions["cast"](self, dtype)
+
+    def clone(self) -> Tensor:
+        return functions["clone"](self)
+
+    def copy_(self, values: Any) -> Tensor:
+        """Overwrite this tensor, keeping its memory, dtype and placements."""
+        functions["assign"](self, values)
+        return self
+
+    def sum(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+        return functions["sum"](self, axis, keepdims)
+
+    def mean(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+        return functions["mean"](self, axis, keepdims)
+
+    def max(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+        return functions["max"](self, axis, keepdims)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return functions["reshape"](self, _unpacked(shape))
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """Swap two axes that are given singly, or else permute them all; by default, reverse them."""
+        if len(axes) == 2:
+            return functions["swap_axes"](self, *axes)
+        return functions["transpose"](self, _unpacked(axes) or None)
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+    __pow__ = _operator("power")
+    __getitem__ = _operator("index")
+
+    def __neg__(self) -> Tensor:
+        return self * -1
+
+    def __iadd__(self, other: Any) -> Tensor:
+        return functions["update"](self, self + other)
+
+    def __isub__(self, other: Any) -> Tensor:
+        return functions["update"](self, self - other)
+
+    def __imul__(self, other: Any) -> Tensor:
+        return functions["update"](self, self * other)
+
+    def __itruediv__(self, other: Any) -> Tensor:
+        return functions["update"](self, self / other)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len: got a tensor with no axes")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("copy: got False, but a tensor can only be read as a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __repr__(self) -> str:
+        details = f"dtype={self.dtype}, device={self.device!r}" + ", requires_grad=True" * self._requires_grad
+        # Values of a sharded tensor are left out: showing them would start a collective.
+        if self.mesh is not None or not self._pieces:
+            return f"Tensor({self.spec}{f' on {self.mesh}' if self.mesh else ''}, {details})"
+        return f"Tensor({np.array2string(self.numpy(), separator=', ', prefix='Tensor(', threshold=200)}, {details})"
+
+
+def _unpacked(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(arguments[0]) if len(arguments) == 1 and isinstance(arguments[0], tuple | list) else arguments

@@ -1,0 +1,43 @@
+"""Lets `cpu` kernels, which have no 16-bit arithmetic, work on float16 and bfloat16."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from toolkit.core.context import Context
+from toolkit.core.op import Launcher
+from toolkit.devices.dtypes import HALVES, float32
+
+
+def _convert_range(start: int, stop: int, target: np.ndarray, source: np.ndarray) -> None:
+    with np.errstate(over="ignore", invalid="ignore"):
+        target[start:stop] = source[start:stop]
+
+
+def convert(ctx: Context, target: np.ndarray, source: np.ndarray) -> None:
+    """Copy `source` into `target`, which may have another dtype."""
+    ctx.parallel(_convert_range, source.size, target.reshape(-1), source.reshape(-1), cost=2 * source.size)
+
+
+def in_float32(launcher: Launcher) -> Launcher:
+    """The launcher gets float32 copies of 16-bit arrays; what it writes is rounded back once, at the end."""
+
+    @functools.wraps(launcher)
+    def launch(ctx: Context, *arrays: Any, **attrs: Any) -> None:
+        halves = [index for index, array in enumerate(arrays) if array is not None and array.dtype in HALVES]
+        if not halves:
+            return launcher(ctx, *arrays, **attrs)
+        inputs, wide = ctx.op.inputs, list(arrays)
+        for index in halves:
+            wide[index] = ctx.empty(arrays[index].shape, float32)
+            if index < len(inputs):
+                convert(ctx, wide[index], arrays[index])
+        launcher(ctx, *wide, **attrs)
+        for index in halves:
+            if index >= len(inputs) or inputs[index] in ctx.op.mutates:
+                convert(ctx, arrays[index], wide[index])
+
+    return launch

@@ -1,0 +1,66 @@
+"""Where arrays live and kernels run: `cuda`, `emulator`, `cpu` and `meta`."""
+
+from __future__ import annotations
+
+import functools
+import re
+import threading
+
+from toolkit.devices.base import Device, MetaDevice
+
+NAMES = ("cuda", "emulator", "cpu", "meta")
+_EMULATOR = re.compile(r"emulator(?::sm_(75|80|86|89|90))?")
+_devices: dict[str, Device] = {}
+_opening = threading.RLock()
+
+
+def get_device(name: str | None = None) -> Device:
+    """The device of that name, opened on first use. ``"emulator:sm_75"`` picks the compute capability."""
+    if name is None:
+        name = default_device()
+    if name == "emulator:sm_80":
+        name = "emulator"
+    with _opening:
+        if not isinstance(name, str) or name not in _devices:
+            _devices[name] = _open(name)
+        return _devices[name]
+
+
+@functools.cache
+def default_device() -> str:
+    """`cuda` where a GPU and NVIDIA's compiler work, else `cpu`."""
+    return "cpu" if device_problem("cuda") else "cuda"
+
+
+def device_problem(name: str) -> str | None:
+    """Why a device cannot be used here and what to install, or None if it can."""
+    if name == "cuda":
+        from toolkit.devices.gpu_probe import missing_gpu
+
+        return missing_gpu()
+    if _EMULATOR.fullmatch(name):
+        from toolkit.emulator.compiler import missing_compiler
+
+        return missing_compiler()
+    return None
+
+
+def _open(name: str) -> Device:
+    emulated = _EMULATOR.fullmatch(name) if isinstance(name, str) else None
+    if not emulated and name not in NAMES:
+        raise ValueError(f"device: got {name!r}, wanted one of {NAMES}, or 'emulator:sm_75' (also 80, 86, 89, 90)")
+    if problem := device_problem(name):
+        raise RuntimeError(f"device {name!r} is not available: {problem}")
+    if emulated:
+        from toolkit.devices.emulated import EmulatorDevice
+
+        return EmulatorDevice(name, divmod(int(emulated[1] or 80), 10))
+    if name == "cuda":
+        from toolkit.devices.cuda import CudaDevice
+
+        return CudaDevice()
+    if name == "cpu":
+        from toolkit.devices.cpu import CpuDevice
+
+        return CpuDevice()
+    return MetaDevice()

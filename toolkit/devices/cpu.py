@@ -1,0 +1,79 @@
+"""The `cpu` device: NumPy arrays from a pool, and Numba kernels on worker threads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from toolkit.devices.arrays import Window
+from toolkit.devices.base import Device
+from toolkit.devices.pool import ALIGNMENT, Pool
+from toolkit.devices.threads import run_in_parallel
+
+
+def host_block(nbytes: int) -> memoryview:
+    """Aligned host memory. As a memoryview, so that views of an array made from it keep that array alive."""
+    raw = np.empty(nbytes + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + nbytes].data
+
+
+def _strided(part: Window) -> np.ndarray:
+    itemsize = part.array.itemsize
+    strides = [stride * itemsize for stride in part.strides]
+    bits = part.array.reshape(-1).view(f"u{itemsize}")
+    return np.ndarray(part.shape, bits.dtype, bits, part.offset * itemsize, strides)
+
+
+def _copy_range(start: int, stop: int, target: np.ndarray, source: np.ndarray) -> None:
+    target[start:stop] = source[start:stop]
+
+
+def _fill_range(start: int, stop: int, array: np.ndarray, value: float) -> None:
+    array[start:stop] = value
+
+
+def _accumulate_range(start: int, stop: int, combine: np.ufunc, target: np.ndarray, source: np.ndarray) -> None:
+    with np.errstate(all="ignore"):
+        combine(target[start:stop], source[start:stop], out=target[start:stop])
+
+
+class CpuDevice(Device):
+    name = family = "cpu"
+
+    def __init__(self) -> None:
+        self.pool = Pool(host_block)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        size = math.prod(shape)
+        return self.pool.lend(size * dtype.itemsize, np.frombuffer, dtype, size).reshape(shape)
+
+    def upload(self, target: np.ndarray, values: np.ndarray) -> None:
+        target[...] = values
+
+    def download(self, array: np.ndarray) -> np.ndarray:
+        return array.copy()
+
+    def run(self, kernel: Callable[..., Any], *args: Any) -> None:
+        """Call a kernel once. Every piece of work on this device passes through here."""
+        kernel(*args)
+
+    def parallel(self, kernel: Callable[..., None], count: int, *args: Any, cost: int) -> None:
+        """Call ``kernel(start, stop, *args)`` over ``range(count)``; `cost` is the rough number of operations."""
+        self.run(run_in_parallel, kernel, count, args, cost)
+
+    def fill(self, array: np.ndarray, value: float) -> None:
+        self.parallel(_fill_range, array.size, array.reshape(-1), value, cost=array.size)
+
+    def copy(self, target: Window, source: Window) -> None:
+        size = math.prod(target.shape)
+        if size:
+            into, out_of = (np.atleast_1d(_strided(part).squeeze()) for part in (target, source))
+            self.parallel(_copy_range, len(into), into, out_of, cost=size)
+
+    def accumulate(self, target: np.ndarray, source: np.ndarray, reduce: str = "sum") -> None:
+        combine = np.add if reduce == "sum" else np.maximum
+        self.parallel(_accumulate_range, target.size, combine, target.reshape(-1), source.reshape(-1), cost=target.size)

@@ -1,0 +1,49 @@
+"""The `emulator` device: the PTX of the CUDA kernels, run on host memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from toolkit import emulator
+from toolkit.devices.arrays import DeviceArray
+from toolkit.devices.cpu import host_block
+from toolkit.devices.kernel_device import KernelDevice, kernel_dtype
+from toolkit.devices.pool import Pool
+
+
+def _host_view(array: DeviceArray, dtype: np.dtype) -> np.ndarray:
+    return array.memory[: array.nbytes].view(dtype).reshape(array.shape)
+
+
+def _argument(value: Any) -> Any:
+    if isinstance(value, DeviceArray):
+        return _host_view(value, kernel_dtype(value.dtype))
+    if isinstance(value, tuple):
+        items = map(_argument, value)
+        return value._make(items) if hasattr(value, "_make") else tuple(items)
+    if isinstance(value, np.ndarray):
+        raise TypeError("kernel argument: got a host array, wanted one that the device allocated")
+    return value
+
+
+class EmulatorDevice(KernelDevice):
+    def __init__(self, name: str, compute_capability: tuple[int, int]) -> None:
+        self.name, self.compute_capability = name, compute_capability
+        self.pool = Pool(host_block)
+
+    def _allocate(self, nbytes: int) -> np.ndarray:
+        memory = self.pool.lend(nbytes, np.frombuffer, np.uint8, nbytes)
+        # Fresh memory reads as NaN or -1, so a kernel that forgets to write an element cannot pass by luck.
+        memory.fill(0xFF)
+        return memory
+
+    def upload(self, target: DeviceArray, values: np.ndarray) -> None:
+        _host_view(target, target.dtype)[...] = values
+
+    def download(self, array: DeviceArray) -> np.ndarray:
+        return _host_view(array, array.dtype).copy()
+
+    def _start(self, kernel: Any, grid: Any, block: Any, args: tuple[Any, ...], shared_bytes: int) -> None:
+        emulator.run(kernel, grid, block, _argument(args), shared_bytes, self.compute_capability)

@@ -1,0 +1,86 @@
+"""The worker threads of the `cpu` device.
+
+Kernels release the GIL and take a range of tasks, so plain threads are enough. Unlike Numba's `prange`, this compiles
+quickly, costs nothing on small inputs, and survives both a fork and calls from several threads at once.
+"""
+
+from __future__ import annotations
+
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+# Waking a thread takes tens of microseconds; a range must hold about this many operations to be worth one.
+_LEAST_COST_OF_A_RANGE = 200_000
+# Long calls are cut finer than the thread count, so that a thread that is held up does not hold up the call.
+_COST_OF_AN_EXTRA_RANGE = 20_000_000
+_MOST_RANGES_A_THREAD = 8
+
+
+def _count_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    wanted = os.environ.get("NUMBA_NUM_THREADS", "")
+    return max(int(wanted), 1) if wanted.isdigit() else cores
+
+
+THREADS = _count_threads()
+_jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+_workers: list[threading.Thread] = []
+
+
+class _Job:
+    def __init__(self, kernel: Callable[..., None], count: int, ranges: int, args: tuple[Any, ...]) -> None:
+        self.call: tuple[Callable[..., None], tuple[Any, ...]] | None = (kernel, args)
+        self.ranges: Iterator[tuple[int, int]] = iter(
+            [(count * index // ranges, count * (index + 1) // ranges) for index in range(ranges)]
+        )
+        self.outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+
+    def work(self) -> None:
+        for start, stop in self.ranges:
+            assert self.call is not None
+            try:
+                self.call[0](start, stop, *self.call[1])
+            except BaseException as error:
+                self.outcomes.put(error)
+            else:
+                self.outcomes.put(None)
+
+
+def _serve(jobs: queue.SimpleQueue[_Job]) -> None:
+    while True:
+        jobs.get().work()
+
+
+def run_in_parallel(kernel: Callable[..., None], count: int, args: tuple[Any, ...], cost: int) -> None:
+    """Call ``kernel(start, stop, *args)`` on ranges that together cover ``range(count)``."""
+    threads = min(THREADS, count, cost // _LEAST_COST_OF_A_RANGE)
+    if threads <= 1:
+        if count:
+            kernel(0, count, *args)
+        return
+    while len(_workers) < threads - 1:
+        _workers.append(threading.Thread(target=_serve, args=(_jobs,), name="toolkit-cpu", daemon=True))
+        _workers[-1].start()
+    each = min(1 + cost // (threads * _COST_OF_AN_EXTRA_RANGE), _MOST_RANGES_A_THREAD)
+    ranges = int(min(count, threads * each))
+    job = _Job(kernel, count, ranges, args)
+    for _ in range(threads - 1):
+        _jobs.put(job)
+    job.work()
+    outcomes = [job.outcomes.get() for _ in range(ranges)]
+    job.call = None  # a worker that has yet to wake must not keep the arrays alive
+    for error in filter(None, outcomes):
+        raise error
+
+
+def _forget_workers() -> None:
+    global _jobs
+    _jobs = queue.SimpleQueue()
+    _workers.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_workers)

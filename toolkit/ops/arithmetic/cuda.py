@@ -1,0 +1,102 @@
+"""One thread a pack of the output, in every kernel here."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+from numba import cuda
+from numpy import int32, uint32
+
+from toolkit.core.context import Context
+from toolkit.devices.arrays import DeviceArray
+from toolkit.devices.dtypes import compute_dtype
+from toolkit.devices.packs import like, load, load_pack, map_pack, pack_width, splat, store
+from toolkit.devices.warp import THREADS, blocks_for, device_function, strided_offset, thread_index, walk
+from toolkit.ops.arithmetic.operations import ADD, CODES, DIVIDE, MULTIPLY, SUBTRACT, operand_strides
+
+
+@device_function
+def _equal(left, right):
+    return like(left, left == right)
+
+
+@device_function
+def combine(operation, left, right):
+    if operation == ADD:
+        return left + right
+    if operation == SUBTRACT:
+        return left - right
+    if operation == MULTIPLY:
+        return left * right
+    if operation == DIVIDE:
+        return left / right
+    return map_pack(_equal, left, right)
+
+
+@functools.cache
+def _binary_kernel(width: int) -> Any:
+    @device_function
+    def read(operand, index, axes, repeats):
+        offset = strided_offset(index, axes)
+        return splat(load(operand, offset), width) if repeats else load_pack(operand, offset, width)
+
+    @cuda.jit
+    def binary(out, operation, left, left_axes, left_repeats, right, right_axes, right_repeats):
+        """An operand that is broadcast has stride 0 on those axes, and `repeats` if the last axis is one."""
+        index = thread_index()
+        if index * width < out.size:
+            operands = read(left, index, left_axes, left_repeats), read(right, index, right_axes, right_repeats)
+            store(out, index * width, combine(operation, *operands))
+
+    return binary
+
+
+def binary(ctx: Context, left: DeviceArray, right: DeviceArray, out: DeviceArray) -> None:
+    shape, *strides = operand_strides(left, right, out)
+    width = pack_width(shape[-1], out.dtype)
+    packs = (*shape[:-1], shape[-1] // width)
+    operands: list[Any] = []
+    for operand, steps in zip((left, right), strides, strict=True):
+        operands += [operand.reshape(-1), walk(packs, (*steps[:-1], steps[-1] * width)), steps[-1] == 0]
+    operation = int32(CODES[ctx.op.name])
+    ctx.launch(_binary_kernel(width), blocks_for(out.size // width), THREADS, out.reshape(-1), operation, *operands)
+
+
+@functools.cache
+def _scalar_kernel(width: int) -> Any:
+    @cuda.jit
+    def with_scalar(out, x, operation, scalar, scalar_first):
+        first = uint32(thread_index() * width)
+        if first < out.size:
+            left, right = load_pack(x, first, width), splat(scalar, width)
+            if scalar_first:
+                left, right = right, left
+            store(out, first, combine(operation, left, right))
+
+    return with_scalar
+
+
+def with_scalar(
+    ctx: Context, x: DeviceArray, out: DeviceArray, *, operation: str, scalar: float, scalar_first: bool = False
+) -> None:
+    width = pack_width(x.size, x.dtype)
+    args = (out.reshape(-1), x.reshape(-1), int32(CODES[operation]), compute_dtype(x.dtype).type(scalar), scalar_first)
+    ctx.launch(_scalar_kernel(width), blocks_for(x.size // width), THREADS, *args)
+
+
+@functools.cache
+def _cast_kernel(width: int) -> Any:
+    @cuda.jit
+    def cast(out, x):
+        first = uint32(thread_index() * width)
+        if first < out.size:
+            store(out, first, load_pack(x, first, width))
+
+    return cast
+
+
+def cast(ctx: Context, x: DeviceArray, out: DeviceArray, *, dtype: np.dtype) -> None:
+    width = pack_width(x.size, max(x.dtype, out.dtype, key=lambda each: each.itemsize))
+    ctx.launch(_cast_kernel(width), blocks_for(x.size // width), THREADS, out.reshape(-1), x.reshape(-1))

@@ -1,0 +1,1 @@
+"""Dropout, with a mask that is drawn again from its key and never stored."""

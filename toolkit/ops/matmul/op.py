@@ -1,0 +1,106 @@
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from toolkit.core.arguments import check_dtype, check_given, check_integer, check_shape
+from toolkit.core.call import Call
+from toolkit.core.creation import as_tensors
+from toolkit.core.op import Op, TensorType
+from toolkit.core.registry import provides
+from toolkit.core.tensor import Tensor
+from toolkit.ops.matmul import launch, rules
+from toolkit.ops.matmul.groups import operand_axes, split_axes
+from toolkit.ops.views.op import broadcast_to
+
+
+def _infer(a: TensorType, b: TensorType, bias: TensorType | None, **attrs: Any) -> TensorType:
+    check_given(a=a, b=b)
+    check_dtype("a", a)
+    check_dtype("b", b, a.dtype)
+    check_dtype("bias", bias, a.dtype)
+    batch_axes = check_integer("batch_axes", attrs.get("batch_axes", 0), 0, min(a.ndim, b.ndim))
+    check_integer("inner_axes", attrs.get("inner_axes", 1), 0, min(a.ndim, b.ndim) - batch_axes)
+    _, b_shape, bias_shape, out_shape = operand_axes(split_axes(a.shape, b.shape, **attrs), **attrs)
+    if b.shape != b_shape:
+        raise ValueError(f"b: got shape {b.shape}, wanted {b_shape} to go with a of shape {a.shape}")
+    check_shape("bias", bias, *bias_shape)
+    return TensorType(out_shape, a.dtype)
+
+
+def _backward(call: Call, grad: Tensor) -> tuple[Any, ...]:
+    """a_grad = grad @ b.T and b_grad = a.T @ grad, each written in its operand's own layout."""
+    a, b = call.a, call.b
+    flip_a, flip_b = call.attrs.get("transpose_a", False), call.attrs.get("transpose_b", False)
+    batch, rows, _, columns = map(len, split_axes(a.shape, b.shape, **call.attrs))
+
+    def product(left: Tensor, right: Tensor, inner_axes: int, flip_left: bool, flip_right: bool) -> Tensor:
+        return contract(left, right, None, batch, inner_axes, flip_left, flip_right)
+
+    a_grad = b_grad = bias_grad = None
+    if call.wants("a"):
+        a_grad = product(b, grad, columns, flip_b, True) if flip_a else product(grad, b, columns, False, not flip_b)
+    if call.wants("b"):
+        b_grad = product(grad, a, rows, True, flip_a) if flip_b else product(a, grad, rows, not flip_a, False)
+    if call.wants("bias"):
+        bias_grad = grad.sum(range(batch, batch + rows))
+    return a_grad, b_grad, bias_grad
+
+
+def _flops(a: TensorType, b: TensorType, bias: TensorType | None, **attrs: Any) -> int:
+    return 2 * a.size * math.prod(split_axes(a.shape, b.shape, **attrs).columns)
+
+
+matmul_op = Op(
+    "matmul",
+    inputs=("a", "b", "bias"),
+    infer=_infer,
+    cuda=launch.launch,
+    cpu=launch.launch_on_cpu,
+    rule=rules.matmul,
+    saves=("a", "b"),
+    backward=_backward,
+    flops=_flops,
+)
+
+
+def contract(
+    a: Any,
+    b: Any,
+    bias: Any = None,
+    batch_axes: int = 0,
+    inner_axes: int = 1,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+) -> Tensor:
+    """A product over groups of axes (see `Groups`). With no reshape on the way, every split of every axis survives."""
+    return matmul_op(
+        a, b, bias, batch_axes=batch_axes, inner_axes=inner_axes, transpose_a=transpose_a, transpose_b=transpose_b
+    )
+
+
+@provides("matmul")
+def matmul(a: Any, b: Any, bias: Any = None, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+    """``a @ b + bias`` by NumPy's rules. A transpose swaps an operand's last two axes at no cost.
+
+    The bias is [columns], or [*batch, columns] to give each matrix of a batch its own.
+    """
+    check_given(a=a, b=b)
+    a, b, bias = as_tensors(a, b, bias)
+    for name, operand in (("a", a), ("b", b)):
+        if operand.ndim == 0:
+            raise ValueError(f"matmul: {name}: got a scalar, wanted at least one axis")
+    transpose_a, transpose_b = bool(transpose_a) and a.ndim > 1, bool(transpose_b) and b.ndim > 1
+    has_batched_bias = bias is not None and bias.ndim > 1
+    if b.ndim <= 2 and not (transpose_a and a.ndim > 2) and not has_batched_bias:
+        return contract(a, b, bias, 0, 1, transpose_a, transpose_b)
+    try:
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise ValueError(f"matmul: b: got shape {b.shape}, wanted batch axes that broadcast with {a.shape}") from None
+    a, b = (broadcast_to(operand, batch + operand.shape[-2:]) for operand in (a, b))
+    if bias is not None:
+        bias = broadcast_to(bias, batch + bias.shape[-1:])
+    return contract(a, b, bias, len(batch), 1, transpose_a, transpose_b)

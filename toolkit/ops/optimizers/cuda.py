@@ -1,0 +1,92 @@
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from numba import cuda
+from numpy import uint32
+
+from toolkit.core.context import Context
+from toolkit.devices.arrays import DeviceArray
+from toolkit.devices.dtypes import compute_dtype
+from toolkit.devices.packs import like, load_pack, map_pack, pack_width, store
+from toolkit.devices.warp import THREADS, blocks_for, device_function, thread_index
+from toolkit.ops.optimizers.formulas import adam_corrections, adam_settings
+
+_corrections = device_function(adam_corrections)
+
+
+@functools.cache
+def adamw_update(width: int) -> Any:
+    @device_function
+    def update(parameter, mean, square_mean, first, gradient, rate, steps, settings):
+        """Update the pack at `first`: p -= rate * (weight_decay * p + m_hat / (sqrt(v_hat) + epsilon))."""
+        correction1, correction2 = _corrections(like(rate, steps), settings)
+        average, squares = load_pack(mean, first, width), load_pack(square_mean, first, width)
+        average += settings.gain1 * (gradient - average)
+        squares += settings.gain2 * (gradient * gradient - squares)
+        spread = map_pack(math.sqrt, squares) * (like(rate, 1) / math.sqrt(correction2)) + settings.epsilon
+        values = load_pack(parameter, first, width)
+        store(parameter, first, values - rate * settings.weight_decay * values - rate / correction1 * average / spread)
+        store(mean, first, average)
+        store(square_mean, first, squares)
+
+    return update
+
+
+@functools.cache
+def _adamw_kernel(width: int) -> Any:
+    update = adamw_update(width)
+
+    @cuda.jit
+    def adamw(errors, learning_rate, step, parameter, grad, mean, square_mean, settings):
+        """One thread a pack."""
+        first = uint32(thread_index() * width)
+        if first < parameter.size and errors[0] == 0:
+            gradient = load_pack(grad, first, width)
+            update(parameter, mean, square_mean, first, gradient, learning_rate[0], step[0], settings)
+
+    return adamw
+
+
+@functools.cache
+def _sgd_kernel(width: int) -> Any:
+    @cuda.jit
+    def sgd(errors, learning_rate, step, parameter, grad, velocity, momentum, weight_decay):
+        """One thread a pack."""
+        first = uint32(thread_index() * width)
+        if first < parameter.size and errors[0] == 0:
+            values = load_pack(parameter, first, width)
+            direction = load_pack(grad, first, width) + weight_decay * values
+            if velocity is not None:
+                direction += momentum * load_pack(velocity, first, width)
+                store(velocity, first, direction)
+            store(parameter, first, values - learning_rate[0] * direction)
+
+    return sgd
+
+
+def _launch(ctx: Context, make_kernel: Any, arrays: tuple[Any, ...], *settings: Any) -> None:
+    parameter = arrays[2]
+    width = pack_width(parameter.size, parameter.dtype)
+    flat = [array and array.reshape(-1) for array in arrays]
+    ctx.launch(make_kernel(width), blocks_for(parameter.size // width), THREADS, ctx.errors, *flat, *settings)
+
+
+def adamw(ctx: Context, *arrays: DeviceArray, **attrs: float) -> None:
+    _launch(ctx, _adamw_kernel, arrays, adam_settings(arrays[2].dtype, **attrs))
+
+
+def sgd(ctx: Context, *arrays: DeviceArray, momentum: float, weight_decay: float) -> None:
+    _launch(ctx, _sgd_kernel, arrays, *map(compute_dtype(arrays[2].dtype).type, (momentum, weight_decay)))
+
+
+@cuda.jit
+def _count_step(errors, step):
+    if errors[0] == 0:
+        step[0] += 1
+
+
+def count_step(ctx: Context, step: DeviceArray) -> None:
+    ctx.launch(_count_step, 1, 1, ctx.errors, step)

@@ -1,0 +1,1 @@
+"""Sum, mean and max over axes."""

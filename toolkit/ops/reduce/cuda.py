@@ -1,0 +1,96 @@
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from toolkit.core.context import Context
+from toolkit.devices.arrays import DeviceArray
+from toolkit.devices.packs import load_pack, maximum, pack_width, splat, store
+from toolkit.devices.warp import THREADS, WARP, blocks_for, device_function, divide
+from toolkit.ops.reduce.stages import reduce_in_stages
+
+ENOUGH_THREADS = 1 << 17  # to keep a large GPU's memory busy
+LEAST_CHUNK = 128
+
+
+@device_function
+def _merge(takes_max, left, right):
+    return maximum(left, right) if takes_max else left + right
+
+
+@functools.cache
+def _stage_kernel(width: int, compute: Any) -> Any:
+    slots = THREADS * width
+
+    @cuda.jit
+    def reduce_chunks(out, x, chunk, takes_max, neutral, divisor):
+        """x [outer, length, inner] to out [outer, chunks, inner].
+
+        In a block, threadIdx.x picks a pack of `inner`, threadIdx.y strides along one chunk, and threadIdx.z picks
+        the chunk. The threads of a chunk then meet in a tree in shared memory.
+        """
+        totals = cuda.shared.array(slots, compute, alignment=16)
+        outer, length, inner = x.shape
+        chunks = out.shape[1]
+        chunk_tile, column_tile = divide(cuda.blockIdx.x, blocks_across(inner, cuda.blockDim.x * width))
+        column = (column_tile * cuda.blockDim.x + cuda.threadIdx.x) * width
+        task = chunk_tile * cuda.blockDim.z + cuda.threadIdx.z
+        is_inside = column < inner and task < outer * chunks
+
+        total = splat(neutral, width)
+        if is_inside:
+            row, chunk_index = divide(task, chunks)
+            position, stop = chunk_index * chunk + cuda.threadIdx.y, min(length, (chunk_index + 1) * chunk)
+            while position < stop:
+                total = _merge(takes_max, total, load_pack(x, (row * length + position) * inner + column, width))
+                position += cuda.blockDim.y
+
+        slot = ((cuda.threadIdx.z * cuda.blockDim.y + cuda.threadIdx.y) * cuda.blockDim.x + cuda.threadIdx.x) * width
+        half = cuda.blockDim.y >> 1
+        while half > 0:
+            if half <= cuda.threadIdx.y < 2 * half:
+                store(totals, slot, total)
+            cuda.syncthreads()
+            if cuda.threadIdx.y < half:
+                total = _merge(takes_max, total, load_pack(totals, slot + half * cuda.blockDim.x * width, width))
+            half >>= 1
+        if is_inside and cuda.threadIdx.y == 0:
+            store(out, task * inner + column, total / divisor)
+
+    return reduce_chunks
+
+
+@device_function
+def blocks_across(count, per_block):
+    return divide(count + per_block - 1, per_block)[0]
+
+
+def _power_of_two(count: int, most: int) -> int:
+    return min(1 << (count - 1).bit_length(), most)
+
+
+def _chunk_length(outer: int, length: int, inner: int) -> int:
+    threads_a_chunk = max(inner, THREADS) if length >= THREADS else inner
+    chunks = max(ENOUGH_THREADS // (outer * threads_a_chunk), 1)
+    return max(-(-length // chunks), LEAST_CHUNK * (WARP if inner == 1 else 1))
+
+
+def _run_stage(
+    ctx: Context, x: DeviceArray, out: DeviceArray, chunk: int, takes_max: bool, neutral: np.generic, divisor: Any
+) -> None:
+    outer, length, inner = x.shape
+    width = pack_width(inner, x.dtype)
+    across = _power_of_two(inner // width, WARP)
+    along = _power_of_two(min(chunk, length), THREADS // across)
+    deep = min(THREADS // (across * along), 64)  # the hardware's limit on a block's z
+    grid = blocks_for(inner // width, across) * blocks_for(outer * out.shape[1], deep)
+    kernel = _stage_kernel(width, type(neutral))
+    ctx.launch(kernel, grid, (across, along, deep), out, x, chunk, takes_max, neutral, divisor)
+
+
+def reduce(ctx: Context, x: Any, out: Any, *, axes: tuple[int, ...], keepdims: bool = False, divisor: int = 1) -> None:
+    """Other launchers call this too, to sum what their blocks left in scratch."""
+    reduce_in_stages(ctx, x, out, axes, divisor, _chunk_length, _run_stage)

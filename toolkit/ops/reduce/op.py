@@ -1,0 +1,77 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from toolkit.core.arguments import check_axis, check_dtype
+from toolkit.core.call import Call
+from toolkit.core.op import Op, TensorType, launchers
+from toolkit.core.registry import provides
+from toolkit.core.tensor import Tensor
+from toolkit.devices.dtypes import FLOATS, INDICES, float32, int32, int64
+from toolkit.ops.arithmetic.op import equal_op
+from toolkit.ops.reduce import rules
+from toolkit.ops.views.op import broadcast_op
+
+Axes = int | Sequence[int] | None
+
+
+def _reduced_shape(shape: tuple[int, ...], axes: tuple[int, ...], keepdims: bool) -> tuple[int, ...]:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape) if keepdims or axis not in axes)
+
+
+def _infer(x: TensorType, *, axes: tuple[int, ...], keepdims: bool = False, divisor: int = 1) -> TensorType:
+    check_dtype("x", x, (*FLOATS, *INDICES))
+    return TensorType(_reduced_shape(x.shape, axes, keepdims), x.dtype)
+
+
+def _with_kept_axes(call: Call, reduced: Tensor) -> Tensor:
+    return reduced.reshape(_reduced_shape(call.type("x").shape, call.attrs["axes"], keepdims=True))
+
+
+def _sum_backward(call: Call, grad: Tensor) -> Tensor:
+    divisor = call.attrs.get("divisor", 1)
+    scaled = _with_kept_axes(call, grad if divisor == 1 else grad / divisor)
+    return broadcast_op(scaled, shape=call.type("x").shape, like=call.spec("x").placements)
+
+
+def _max_backward(call: Call, grad: Tensor) -> Tensor:
+    """Elements that tie for the maximum share its gradient."""
+    is_largest = equal_op(call.x, _with_kept_axes(call, call.out))
+    return is_largest * (_with_kept_axes(call, grad) / is_largest.sum(call.attrs["axes"], keepdims=True))
+
+
+_REDUCTION: dict[str, Any] = {"inputs": ("x",), "infer": _infer, **launchers(__name__, "reduce")}
+sum_op = Op("sum", rule=rules.reduction("sum"), backward=_sum_backward, **_REDUCTION)
+max_op = Op("max", rule=rules.reduction("max"), saves=("x", "out"), backward=_max_backward, **_REDUCTION)
+
+
+def _axes(x: Tensor, axis: Axes) -> tuple[int, ...]:
+    given = range(x.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
+    axes = sorted(check_axis("axis", each, x.ndim) for each in given)
+    if len(set(axes)) != len(axes):
+        raise ValueError(f"axis: got {axis}, wanted no axis twice")
+    return tuple(axes)
+
+
+@provides("sum")
+def total(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return sum_op(x if x.dtype in FLOATS else x.astype(int64), axes=_axes(x, axis), keepdims=bool(keepdims))
+
+
+@provides("mean")
+def mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Each shard divides by the global count, so uneven and empty shards add up to the true mean."""
+    axes = _axes(x, axis)
+    count = math.prod(x.shape[each] for each in axes)
+    return sum_op(x if x.dtype in FLOATS else x.astype(float32), axes=axes, keepdims=bool(keepdims), divisor=count)
+
+
+@provides("max")
+def largest(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    axes = _axes(x, axis)
+    if any(x.shape[each] == 0 for each in axes):
+        raise ValueError(f"max: got shape {x.shape}, wanted at least one element on the axes {axes}")
+    wide = x if x.dtype in (*FLOATS, *INDICES) else x.astype(int32)
+    return max_op(wide, axes=axes, keepdims=bool(keepdims)).astype(x.dtype)

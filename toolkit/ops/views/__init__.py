@@ -1,0 +1,1 @@
+"""Reshape, transpose, slice, concatenate and broadcast. All but reshape are strided copies."""

@@ -1,0 +1,70 @@
+"""A grid of devices with named axes."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping
+
+
+class Mesh:
+    """A grid of devices, such as ``Mesh({"dp": 2, "tp": 4})``. Ranks fill it in row-major order.
+
+    With ``comm="local"`` this process holds every shard. With ``comm="mpi"`` each MPI rank holds its own.
+    """
+
+    def __init__(self, axes: Mapping[str, int], comm: str = "local") -> None:
+        if not isinstance(axes, Mapping) or not axes:
+            raise ValueError(f"axes: got {axes!r}, wanted names and sizes such as {{'dp': 2, 'tp': 4}}")
+        for name, size in axes.items():
+            if not isinstance(name, str) or not name:
+                raise ValueError(f"axes: got the name {name!r}, wanted a non-empty string")
+            if isinstance(size, bool) or not isinstance(size, numbers.Integral) or size < 1:
+                raise ValueError(f"axes: got size {size!r} for {name!r}, wanted a whole number of at least 1")
+        if comm not in ("local", "mpi"):
+            raise ValueError(f"comm: got {comm!r}, wanted 'local' or 'mpi'")
+        self.axis_names = tuple(axes)
+        self.shape = tuple(int(size) for size in axes.values())
+        self.ndim = len(self.shape)
+        self.size = math.prod(self.shape)
+        self.comm = comm
+        self._key = (self.axis_names, self.shape, comm)
+
+    def dim(self, axis: int | str) -> int:
+        """The position of a mesh axis that is given by name or by position."""
+        if isinstance(axis, str) and axis in self.axis_names:
+            return self.axis_names.index(axis)
+        if isinstance(axis, numbers.Integral) and 0 <= int(axis) < self.ndim:
+            return int(axis)
+        raise ValueError(f"mesh axis: got {axis!r}, wanted one of {self.axis_names} or 0 to {self.ndim - 1}")
+
+    def coordinates(self, rank: int) -> tuple[int, ...]:
+        """Where a rank sits on each axis."""
+        if not isinstance(rank, numbers.Integral) or not 0 <= rank < self.size:
+            raise ValueError(f"rank: got {rank!r}, wanted 0 to {self.size - 1} on {self}")
+        return tuple(rank // self._stride(dim) % size for dim, size in enumerate(self.shape))
+
+    def group(self, rank: int, axis: int | str) -> tuple[int, ...]:
+        """The ranks that a collective over `axis` joins with `rank`, in order along that axis."""
+        dim = self.dim(axis)
+        stride = self._stride(dim)
+        first = rank - self.coordinates(rank)[dim] * stride
+        return tuple(range(first, first + stride * self.shape[dim], stride))
+
+    def _stride(self, dim: int) -> int:
+        return math.prod(self.shape[dim + 1 :])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Mesh) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        comm = "" if self.comm == "local" else f", comm={self.comm!r}"
+        return f"Mesh({dict(zip(self.axis_names, self.shape, strict=True))}{comm})"
+
+
+# Where an unsharded tensor lives. It has no axes to place anything on, which users cannot ask of `Mesh`.
+ONE_DEVICE = Mesh({"device": 1})
+ONE_DEVICE.axis_names, ONE_DEVICE.shape, ONE_DEVICE.ndim, ONE_DEVICE._key = (), (), 0, ((), (), "local")
