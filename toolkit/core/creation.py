@@ -88,7 +88,7 @@ def host_values(data: Any, dtype: Any = None, name: str = "array", python_floats
         return values.astype(python_floats)
     native = values.dtype.newbyteorder("=")
     if native.kind in "iu" and native not in DTYPES:
-        if values.size and values.max() > np.iinfo(int64).max:
+        if values.size and values.max() > np.iinfo(np.int64).max:
             raise ValueError(f"{name}: got the value {values.max()}, wanted integers that fit int64")
         native = int32 if native.itemsize < 4 else int64
     return values.astype(as_dtype(native), copy=False)
@@ -120,7 +120,7 @@ def _distribute(values: np.ndarray, spec: Spec, device: Device) -> Tensor:
     summed = [dim for dim in spec.partial if spec.placements[dim] == Partial("sum")]
 
     def piece(rank: int) -> Array:
-        block = values[(*spec.slices(rank), ...)]
+        block = np.asarray(values[spec.slices(rank)])
         counts = not any(spec.mesh.coordinates(rank)[dim] for dim in summed)
         return device.from_host(block if counts else np.zeros_like(block))
 

@@ -107,7 +107,7 @@ def _runs(op: Op, device: Device, placed: RuleResult) -> tuple[tuple[Run, ...], 
         place = tuple(mesh.coordinates(rank)[dim] for dim in active)
         if place not in run_at:
             run_at[place] = len(runs)
-            shapes = tuple(spec and spec.region(rank)[1] for spec in placed.outputs)
+            shapes = tuple(None if spec is None else spec.region(rank)[1] for spec in placed.outputs)
             has_work = any(spec and 0 not in spec.region(rank)[1] for spec in (*placed.outputs, *written))
             runs.append(Run(index, Context(op, device, specs, rank), shapes, has_work))
         run_of_rank[rank] = run_at[place]

@@ -24,7 +24,7 @@ class OpRule:
         given = self._padded(inputs, self.op.inputs)
         mesh_of(given)
         types = [
-            spec and TensorType(spec.shape, int32 if name in self.op.integer_inputs else float32)
+            None if spec is None else TensorType(spec.shape, int32 if name in self.op.integer_inputs else float32)
             for name, spec in zip(self.op.inputs, given, strict=True)
         ]
         shapes = [each and each.shape for each in self.op.output_types(types, attrs)]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import heapq
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -72,8 +74,7 @@ class _Sum:
         self._by_placement[key] = grad if earlier is None else earlier + grad
 
     def total(self) -> Any:
-        total, *others = self._by_placement.values() or [None]
-        return sum(others, total)
+        return functools.reduce(operator.add, self._by_placement.values()) if self._by_placement else None
 
 
 def propagate(roots: Sequence[Tensor], grads: Sequence[Any], retain_graph: bool = False) -> list[tuple[Tensor, Any]]:

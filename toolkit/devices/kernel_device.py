@@ -45,7 +45,7 @@ class KernelDevice(Device):
         size = math.prod(shape)
         if size > MOST_ELEMENTS:
             raise ValueError(
-                f"shape: got {shape}, which has {size:,} elements; a shard on {self.name} holds at most {MOST_ELEMENTS:,}"
+                f"shape: got {shape}, {size:,} elements; a shard on {self.name} holds at most {MOST_ELEMENTS:,}"
             )
         return DeviceArray(shape, dtype, self._allocate(size * dtype.itemsize))
 

@@ -17,12 +17,12 @@ from toolkit.devices.dtypes import FLOATS, HALVES, INDICES, as_dtype, float32, i
 from toolkit.ops.arithmetic import rules
 from toolkit.ops.views.op import sum_to_shape
 
-cast_op = Op(
+cast_op: Op = Op(
     "cast",
     inputs=("x",),
     infer=lambda x, *, dtype: (x.shape, as_dtype(dtype)),
     rule=rules.cast,
-    backward=lambda call, grad: cast(grad, call.type("x").dtype),
+    backward=lambda call, grad: grad.astype(call.type("x").dtype),
     **launchers(__name__, "cast"),
 )
 

@@ -3,7 +3,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import numpy as np
 from numba import cuda
 
 from toolkit.core.context import Context
@@ -79,7 +78,7 @@ def _chunk_length(outer: int, length: int, inner: int) -> int:
 
 
 def _run_stage(
-    ctx: Context, x: DeviceArray, out: DeviceArray, chunk: int, takes_max: bool, neutral: np.generic, divisor: Any
+    ctx: Context, x: DeviceArray, out: DeviceArray, chunk: int, takes_max: bool, neutral: Any, divisor: Any
 ) -> None:
     outer, length, inner = x.shape
     width = pack_width(inner, x.dtype)
@@ -87,7 +86,7 @@ def _run_stage(
     along = _power_of_two(min(chunk, length), THREADS // across)
     deep = min(THREADS // (across * along), 64)  # the hardware's limit on a block's z
     grid = blocks_for(inner // width, across) * blocks_for(outer * out.shape[1], deep)
-    kernel = _stage_kernel(width, type(neutral))
+    kernel = _stage_kernel(width, neutral.dtype.type)
     ctx.launch(kernel, grid, (across, along, deep), out, x, chunk, takes_max, neutral, divisor)
 
 

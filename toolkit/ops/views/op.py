@@ -20,7 +20,7 @@ def _with_shape(x: TensorType, *, shape: Shape, **attrs: Any) -> TensorType:
     return TensorType(shape, x.dtype)
 
 
-reshape_op = device_op(
+reshape_op: Op = device_op(
     "reshape",
     None,
     inputs=("x",),
