@@ -1,0 +1,156 @@
+"""Flash attention on the CPU: softmax is built up one tile of keys at a time, so no row of scores is ever whole."""
+
+import numpy as np
+
+from toolkit.devices import simd
+from toolkit.devices.cpu_jit import kernel
+from toolkit.devices.simd import pointer
+from toolkit.devices.simd_random import bit_of_each
+from toolkit.devices.simd_tiles import (
+    CACHE_LINE,
+    aligned_start,
+    clear_rows,
+    copy_rows,
+    copy_transposed,
+    helper,
+    keep_compact,
+    multiply_panel,
+    panel_width,
+    round_up,
+)
+from toolkit.ops.attention.cpu_tiles import (
+    KEY_TILE,
+    QUERY_BLOCK,
+    Problem,
+    Queries,
+    add_weighted_rows,
+    draw_keep_words,
+    has_nan,
+    hide_scores,
+    kv_start,
+    pack_scaled_queries,
+    panel_of,
+    q_start,
+    stats_start,
+    visible_keys,
+)
+
+
+@kernel
+def attend(start, stop, sizes, q, k, v, boolean_mask, additive_mask, dropout_key, keep_scale, out, stats):
+    """A task owns one block of queries of one head."""
+    problem, width = Problem(*sizes), panel_width(q)
+    elements = 2 * (QUERY_BLOCK + KEY_TILE) * problem.size + 2 * QUERY_BLOCK + (KEY_TILE + 1) * width
+    workspace, words = np.empty(elements + CACHE_LINE, q.dtype), np.empty(2 * width, np.int32)
+    inputs = pointer(q, 0), pointer(k, problem.k_offset), pointer(v, problem.v_offset)
+    masks = pointer(boolean_mask, 0), pointer(additive_mask, 0)
+    blocks = -(-problem.queries // QUERY_BLOCK)
+    for task in range(start, stop):
+        head, turn = divmod(task, blocks)
+        # Early and late blocks alternate, which evens out the threads' shares of a causal triangle.
+        first = (blocks - 1 - turn // 2 if turn % 2 else turn // 2) * QUERY_BLOCK
+        block = Queries(head // problem.heads, head % problem.heads, first, min(QUERY_BLOCK, problem.queries - first))
+        for careful in False, True:
+            if _attend_block(
+                problem, block, inputs, masks, dropout_key, keep_scale, out, stats, workspace, words, careful
+            ):
+                break
+
+
+@helper
+def _attend_block(problem, block, inputs, masks, dropout_key, keep_scale, out, stats, workspace, words, careful):
+    """Returns whether the output is free of NaN."""
+    keep_compact()
+    q, k, v = inputs
+    size, width = problem.size, panel_width(q)
+    padded = round_up(block.length, width)
+    q_panels = aligned_start(workspace)  # [panel, feature, query]
+    k_tile = pointer(q_panels, padded * size)  # [key, feature]
+    v_tile = pointer(k_tile, KEY_TILE * size)
+    scores = pointer(v_tile, KEY_TILE * size)  # [key, query] of one panel
+    largest = pointer(scores, KEY_TILE * width)  # [query]
+    total = pointer(largest, padded)
+    sums = pointer(total, padded)  # [panel, feature, query]
+    zeros = pointer(sums, padded * size)
+
+    pack_scaled_queries(problem, block, q_panels, q)
+    clear_rows(total, 0, 1, padded + padded * size + width)
+    for query in range(padded):
+        largest[query] = -np.inf
+
+    kv_head, end_key = block.head // (problem.heads // problem.kv_heads), visible_keys(problem, block)
+    for first_key in range(0, end_key, KEY_TILE):
+        corner, tile_keys = kv_start(problem, block.batch, kv_head, first_key), min(KEY_TILE, end_key - first_key)
+        copy_rows(k_tile, size, pointer(k, corner), problem.kv_stride, tile_keys, size)
+        copy_rows(v_tile, size, pointer(v, corner), problem.kv_stride, tile_keys, size)
+        for first in range(0, block.length, width):
+            panel = panel_of(block, first, width)
+            keys = min(KEY_TILE, visible_keys(problem, panel) - first_key)
+            if keys <= 0:
+                continue
+            q_panel, panel_sums = pointer(q_panels, first * size), pointer(sums, first * size)
+            multiply_panel(scores, width, zeros, 0, k_tile, size, 1, q_panel, width, size, keys)
+            hide_scores(problem, panel, first_key, keys, scores, width, masks)
+            _update_softmax(scores, keys, pointer(largest, first), pointer(total, first), panel_sums, size)
+            if problem.threshold:
+                draw_keep_words(problem, panel, first_key, dropout_key, pointer(words, 0), width)
+                _drop(scores, keys, pointer(words, 0))
+            add_weighted_rows(panel_sums, v_tile, scores, width, keys, size, careful)
+
+    out_stride = problem.heads * size
+    for first in range(0, block.length, width):
+        panel, panel_sums = panel_of(block, first, width), pointer(sums, first * size)
+        _normalize(panel_sums, pointer(total, first), keep_scale, size)
+        copy_transposed(
+            pointer(out, q_start(problem, panel, out_stride)), out_stride, panel_sums, width, size, panel.length
+        )
+    block_stats = pointer(stats, stats_start(problem, block))
+    for query in range(block.length):
+        block_stats[2 * query] = largest[query] if total[query] != 0 else 0
+        block_stats[2 * query + 1] = total[query]
+    return not has_nan(sums, padded * size)
+
+
+@helper
+def _update_softmax(scores, keys, largest, total, sums, size):
+    """Turn scores into exp(score - largest so far), and rescale what earlier tiles added under a smaller largest."""
+    keep_compact()
+    width = panel_width(scores)
+    for lane in range(0, width, simd.lanes(scores)):
+        old_largest = new_largest = simd.load(largest, lane)
+        for key in range(keys):
+            new_largest = simd.maximum(simd.load(scores, key * width + lane), new_largest)
+        simd.store(largest, lane, new_largest)
+        shift = simd.select(new_largest == -np.inf, 0, new_largest)  # -inf - -inf would be NaN
+
+        tile_total = simd.full(scores, 0)
+        for key in range(keys):
+            weight = simd.exp(simd.load(scores, key * width + lane) - shift)
+            simd.store(scores, key * width + lane, weight)
+            tile_total += weight
+
+        correction = simd.exp(old_largest - shift)
+        simd.store(total, lane, simd.load(total, lane) * correction + tile_total)
+        for feature in range(size):
+            simd.store(sums, feature * width + lane, simd.load(sums, feature * width + lane) * correction)
+
+
+@helper
+def _drop(weights, keys, words):
+    keep_compact()
+    width = panel_width(weights)
+    for key in range(keys):
+        for lane in range(0, width, simd.lanes(weights)):
+            is_kept = bit_of_each(weights, words, (key >> 5) * width + lane, key & 31)
+            simd.store(weights, key * width + lane, simd.select(is_kept, simd.load(weights, key * width + lane), 0))
+
+
+@helper
+def _normalize(sums, total, keep_scale, size):
+    keep_compact()
+    width = panel_width(sums)
+    for lane in range(0, width, simd.lanes(sums)):
+        divisor = simd.load(total, lane)
+        factor = simd.select(divisor == 0, 0, keep_scale / divisor)
+        for feature in range(size):
+            simd.store(sums, feature * width + lane, simd.load(sums, feature * width + lane) * factor)
