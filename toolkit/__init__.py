@@ -1,6 +1,6 @@
 """Write transformer kernels in Numba-CUDA, shard them over a device mesh, and see both, with or without a GPU."""
 
-from toolkit import emulator, ops, sharding
+from toolkit import emulator, nn, ops, sharding
 from toolkit.comm.ledger import ledger
 from toolkit.core import apply as _apply  # noqa: F401  (registers itself)
 from toolkit.core.creation import from_local, shard, tensor
@@ -10,6 +10,7 @@ from toolkit.core.rules import rule
 from toolkit.core.tape import no_grad
 from toolkit.core.tensor import Tensor
 from toolkit.devices.dtypes import bfloat16, float16, float32, float64, int32, int64
+from toolkit.plans.strategy import parallelize
 from toolkit.sharding import Mesh, Partial, Replicate, Shard
 
 __all__ = [
@@ -28,8 +29,10 @@ __all__ = [
     "int32",
     "int64",
     "ledger",
+    "nn",
     "no_grad",
     "ops",
+    "parallelize",
     "rule",
     "seed",
     "shard",

@@ -1,0 +1,66 @@
+"""Compares one training step between two ways of running it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+import toolkit as tk
+
+TOLERANCE = 1e-4
+SAFE_MARGIN = 1e-5
+Batch = tuple[np.ndarray, np.ndarray]
+
+
+class Difference(NamedTuple):
+    """Each is a largest difference, over the largest magnitude in the reference's tensor."""
+
+    loss: float
+    gradient: float
+    worst_parameter: str
+    gradients: int
+
+    @property
+    def ok(self) -> bool:
+        return self.loss <= TOLERANCE and self.gradient <= TOLERANCE  # false for a NaN
+
+    def __str__(self) -> str:
+        found = (
+            f"loss {self.loss:.1e}, worst of {self.gradients} gradients {self.gradient:.1e} ({self.worst_parameter})"
+        )
+        return f"{'ok' if self.ok else 'MISMATCH'}: {found}"
+
+
+def loss_and_gradients(model: tk.nn.Transformer, batch: Batch) -> dict[str, np.ndarray]:
+    loss = model.loss(*batch)
+    loss.backward()
+    found = {"loss": loss.numpy(), **{name: value.grad.numpy() for name, value in model.named_parameters()}}
+    model.zero_grad()
+    return found
+
+
+def compare(found: dict[str, np.ndarray], reference: dict[str, np.ndarray]) -> Difference:
+    errors = {
+        name: float(np.abs(found[name] - expected).max() / (np.abs(expected).max() or 1))
+        for name, expected in reference.items()
+    }
+    loss = errors.pop("loss")
+    worst = list(errors)[np.argmax(list(errors.values()))]  # argmax picks a NaN first
+    return Difference(loss, errors[worst], worst, len(errors))
+
+
+def batch_with_margin(model: tk.nn.Transformer, batches: Iterable[Batch], tries: int = 30) -> Batch:
+    """The first batch in which no gate nearly ties, or else the best: rounding could send a tied token elsewhere."""
+    candidates = []
+    for batch in itertools.islice(batches, tries):
+        routings: list[tk.nn.Routing] = []
+        with tk.no_grad():
+            model(batch[0], routings=routings)
+        best_gates = np.sort(np.concatenate([routing.gates.numpy() for routing in routings]))[:, -model.config.k - 1 :]
+        candidates.append((np.diff(best_gates).min(), batch))
+        if candidates[-1][0] >= SAFE_MARGIN:
+            break
+    return max(candidates, key=lambda candidate: candidate[0])[1]

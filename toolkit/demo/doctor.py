@@ -1,0 +1,48 @@
+"""Says which devices work here, by running a kernel on each, and what to install for the others."""
+
+from __future__ import annotations
+
+import platform
+from importlib import metadata
+
+import toolkit as tk
+from toolkit.devices import NAMES, default_device, device_problem, get_device
+from toolkit.devices.threads import THREADS
+from toolkit.emulator.cache import cache_dir
+
+
+def _version(package: str) -> str:
+    try:
+        return f"{package} {metadata.version(package)}"
+    except metadata.PackageNotFoundError:
+        return f"no {package}"
+
+
+def _try_device(name: str) -> str:
+    """Raises if the device gives a wrong answer."""
+    doubled = tk.tensor([1.0, 2.0, 3.0, 4.0], device=name) * 2
+    if name == "meta":
+        return "shapes and placements only"
+    if doubled.tolist() != [2, 4, 6, 8]:
+        raise RuntimeError(f"a test kernel doubled 1, 2, 3, 4 to {doubled.tolist()}")
+    if name == "cpu":
+        return f"{THREADS} thread{'s' * (THREADS > 1)}"
+    architecture = "sm_{}{}".format(*get_device(name).compute_capability)  # type: ignore[attr-defined]
+    return architecture if name == "cuda" else f"runs the CUDA kernels' PTX for {architecture} on the CPU"
+
+
+def run_doctor() -> int:
+    """The exit status is 1 if a device that should work does not."""
+    print(", ".join([f"Python {platform.python_version()}", *map(_version, ("numpy", "numba", "numba-cuda"))]))
+    status = 0
+    for name in NAMES:
+        try:
+            problem = device_problem(name)
+            verdict = f"not available: {problem}" if problem else f"works ({_try_device(name)})"
+        except Exception as error:  # whatever is broken, the other devices still get their line
+            verdict, status = f"BROKEN: {type(error).__name__}: {error}", 1
+        print(f"{name:9} {verdict}")
+    folder = cache_dir("cpu")
+    print(f"default device: {default_device()}")
+    print(f"compiled kernels: {folder.parent if folder else 'not kept; set TOOLKIT_CACHE_DIR to a writable folder'}")
+    return status

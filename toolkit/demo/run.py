@@ -1,0 +1,142 @@
+"""The demo, from top to bottom."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import tempfile
+import textwrap
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+import toolkit as tk
+from toolkit.comm.ledger import Ledger
+from toolkit.demo import agreement, text
+from toolkit.demo.training import BATCH, CONFIG, build_model, held_out_loss, learning_rate
+from toolkit.devices import device_problem, get_device
+
+STEPS, STEPS_ON_EMULATOR = 500, 10
+HELD_OUT_SEQUENCES, HELD_OUT_SEQUENCES_ON_EMULATOR = 512, 32
+SAMPLE_BYTES, SAMPLE_BYTES_ON_EMULATOR = 240, 40
+PROMPT_BYTES = 24
+
+
+@dataclass
+class Training:
+    losses: list[float]
+    tokens_a_second: float
+    collectives: Ledger
+    routings: list[tk.nn.Routing]
+
+
+class Demo:
+    """Everything that can be refused is checked on construction, before anything is compiled."""
+
+    def __init__(self, device: str | None, mesh: tk.Mesh, steps: int | None, path: Path | None, out: Path) -> None:
+        self.device, self.mesh, self.out = get_device(device).name, mesh, out
+        self.is_emulated = self.device == "emulator"
+        self.steps = steps or (STEPS_ON_EMULATOR if self.is_emulated else STEPS)
+        self.source = path.name if path else "Newton's Opticks"
+        self.training_text, self.held_out_text = text.split_text(text.read_text(path), CONFIG.context)
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=out).close()
+        except OSError as error:
+            raise ValueError(f"cannot write to the folder {out}: {error.strerror}") from error
+
+    def say(self, message: object = "") -> None:
+        print(message, flush=True)
+
+    def run(self) -> int:
+        """The exit status: 1 if a comparison failed or the loss is not finite."""
+        model = build_model(self.device, self.mesh)
+        size = sum(parameter.size for parameter in model.parameters())
+        self.say(
+            f"Model: {CONFIG.layers} layers, width {CONFIG.width}, top-{CONFIG.k} of {CONFIG.experts} experts, {size:,} parameters"
+        )
+        self.say(
+            f"Text:  {self.source}, {len(self.training_text):,} bytes to train on and {len(self.held_out_text):,} held out"
+        )
+        self.say(f"Where: {self.mesh} on {self.device}")
+        self.say("Compiling kernels that are not cached yet; the first run takes a few minutes longer.")
+
+        batches = text.random_batches(self.training_text, BATCH, CONFIG.context)
+        on_cpu = build_model("cpu")
+        first_batch = agreement.batch_with_margin(on_cpu, batches)
+        training = self._train(model, itertools.chain([first_batch], batches))
+        marks = self._evaluate(model, training)
+        self.say(f"\nCollectives of one step:\n{textwrap.indent(repr(training.collectives), '  ')}")
+        agrees = self._compare(first_batch)
+        self._draw(model, training, marks)
+        return 0 if agrees and all(map(math.isfinite, marks.values())) else 1
+
+    def _train(self, model: tk.nn.Transformer, batches: Iterator[agreement.Batch]) -> Training:
+        optimizer = tk.nn.AdamW(model.parameters(), betas=(0.9, 0.99))
+        losses, times = [], [time.perf_counter()]
+        for step in (progress := tqdm(range(self.steps), desc="Training", unit="step", mininterval=0.5)):
+            optimizer.lr = learning_rate(step, self.steps)
+            routings: list[tk.nn.Routing] = []
+            with tk.ledger() as collectives:
+                loss = model.loss(*next(batches), routings)
+                loss.backward()
+                optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+            times.append(time.perf_counter())
+            progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
+        durations = np.diff(times)[1 if self.steps > 1 else 0 :]  # the first step loads or compiles the kernels
+        return Training(losses, BATCH * CONFIG.context / durations.mean(), collectives, routings)
+
+    def _evaluate(self, model: tk.nn.Transformer, training: Training) -> dict[str, float]:
+        count = HELD_OUT_SEQUENCES_ON_EMULATOR if self.is_emulated else HELD_OUT_SEQUENCES
+        held_out = text.even_sample(self.held_out_text, count, CONFIG.context)
+        ours, bigram = held_out_loss(model, *held_out), text.bigram_loss(self.training_text, *held_out)
+        self.say(f"\nTraining loss: {training.losses[0]:.3f} at step 1, {training.losses[-1]:.3f} at step {self.steps}")
+        verdict = "below" if ours < bigram else "NOT below"
+        self.say(f"Held-out loss: {ours:.3f} nats a byte, {verdict} a bigram model's {bigram:.3f}")
+        self.say(f"Speed: {training.tokens_a_second:,.0f} tokens a second")
+
+        prompt = self.training_text[None, -PROMPT_BYTES:].astype(np.int32)
+        count = SAMPLE_BYTES_ON_EMULATOR if self.is_emulated else SAMPLE_BYTES
+        sample = bytes(model.generate(prompt, count, temperature=0.7)[0, PROMPT_BYTES:].tolist()).decode(
+            errors="replace"
+        )
+        # A young model emits any byte, and a terminal would obey the control characters among them.
+        printable = "".join(char if char.isprintable() or char == "\n" else "?" for char in sample)
+        self.say(f"\nSample:\n{textwrap.indent(printable, '  | ', lambda line: True)}")
+        return {"held-out": ours, "bigram, held-out": bigram}
+
+    def _compare(self, batch: agreement.Batch) -> bool:
+        def first_step(device: str, mesh: tk.Mesh | None = None) -> dict[str, np.ndarray]:
+            return agreement.loss_and_gradients(build_model(device, mesh), batch)
+
+        self.say(
+            f"\nFirst step; differences are relative to each tensor's largest value (limit {agreement.TOLERANCE:.0e}):"
+        )
+        alone = first_step(self.device)
+        differences = [agreement.compare(first_step(self.device, self.mesh), alone)]
+        self.say(f"  mesh against one device, on {self.device}: {differences[-1]}")
+        kernels = self.device if self.device != "cpu" else "emulator" if device_problem("cuda") else "cuda"
+        if problem := device_problem(kernels):
+            self.say(f"  @cuda.jit kernels against cpu kernels: skipped, because {problem}")
+        else:
+            found, reference = (alone if device == self.device else first_step(device) for device in (kernels, "cpu"))
+            differences.append(agreement.compare(found, reference))
+            self.say(f"  @cuda.jit kernels, on {kernels}, against cpu kernels: {differences[-1]}")
+        return all(difference.ok for difference in differences)
+
+    def _draw(self, model: tk.nn.Transformer, training: Training, marks: dict[str, float]) -> None:
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(14, 8), layout="constrained")
+        panels = figure.subplot_mosaic([["loss", "holdings"], ["load", "holdings"]], width_ratios=(1, 1.25))
+        tk.viz.loss_curve(training.losses, marks=marks, ax=panels["loss"])
+        tk.viz.holdings(model, ax=panels["holdings"])
+        tk.viz.expert_load(training.routings, ax=panels["load"])
+        figure.savefig(self.out / "demo.png", dpi=110)
+        self.say(f"\nFigure: {self.out / 'demo.png'}")

@@ -1,0 +1,42 @@
+"""The demo's model, and how it is trained and judged."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+import toolkit as tk
+
+BATCH = 16
+PEAK_RATE = 6e-3
+CONFIG = tk.nn.TransformerConfig(context=64, width=96, layers=2, heads=4, hidden=192, experts=4, k=2, groups=8)
+MESH_AXES = {"dp": "the batch and the experts", "tp": "heads and hidden units", "ep": "the experts, in place of dp"}
+
+
+def build_model(device: str, mesh: tk.Mesh | None = None) -> tk.nn.Transformer:
+    """The same initial values on any device and mesh."""
+    tk.seed(0)
+    model = tk.nn.Transformer(CONFIG, device=device)
+    if mesh is None:
+        return model
+    data, tensor, expert = (name if name in mesh.axis_names else None for name in MESH_AXES)
+    return tk.parallelize(model, mesh, data=data or (), tensor=tensor, expert=expert or data)
+
+
+def learning_rate(step: int, steps: int) -> float:
+    """A warm-up over the first twentieth, then a cosine down to a tenth of the peak."""
+    warm_up = min(1, (step + 1) / max(steps / 20, 1))
+    return PEAK_RATE * warm_up * (0.55 + 0.45 * math.cos(math.pi * step / steps))
+
+
+def held_out_loss(model: tk.nn.Transformer, ids: np.ndarray, labels: np.ndarray) -> float:
+    """Nats a byte, in evaluation mode: no token is dropped, and there is no auxiliary loss."""
+    total = 0.0
+    model.eval()
+    with tk.no_grad():
+        for start in range(0, len(ids), BATCH):
+            rows = slice(start, start + BATCH)
+            total += model.loss(ids[rows], labels[rows]).item() * ids[rows].size
+    model.train()
+    return total / ids.size

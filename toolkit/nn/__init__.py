@@ -1,0 +1,22 @@
+"""Layers, optimizers and a transformer, with PyTorch's names and habits."""
+
+from toolkit.nn.layers import Dropout, Embedding, LayerNorm, Linear
+from toolkit.nn.module import Module
+from toolkit.nn.moe import MoE, Routing
+from toolkit.nn.optimizers import SGD, Adam, AdamW
+from toolkit.nn.transformer import Transformer, TransformerConfig
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Dropout",
+    "Embedding",
+    "LayerNorm",
+    "Linear",
+    "MoE",
+    "Module",
+    "Routing",
+    "Transformer",
+    "TransformerConfig",
+]

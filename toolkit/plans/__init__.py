@@ -1,0 +1,1 @@
+"""Parallel strategies, and what they cost."""
