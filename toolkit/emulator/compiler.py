@@ -4,8 +4,9 @@ import contextlib
 import functools
 import inspect
 import os
-import pickle
 import re
+import struct
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from toolkit.emulator.limits import ComputeCapability
 from toolkit.emulator.native import compile_lock
 
 INSTALL = 'pip install "numba-mesh-toolkit[cu13]" (or "numba-mesh-toolkit[cu12]" for a CUDA 12 driver)'
+RESOURCES = struct.Struct("<4q")
 DEBUG_FLAG = '!"Debug Info Version"'
 UNDEFINED_FUNCTION = re.compile(r"\.extern\s+\.func\s*(?:\([^)]*\))?\s*(?!vprintf|__assertfail)[\w$]+\s*\(")
 
@@ -81,7 +83,8 @@ def _compile(kernel: Any, argtypes: tuple[Any, ...], compute_capability: Compute
     chosen = kernel.targetoptions
     options = {name: chosen[name] for name in ("fastmath", "opt", "launch_bounds", "debug") if name in chosen}
     options |= {"lineinfo": not chosen.get("debug"), "device": False, "abi": "numba", "cc": compute_capability}
-    with _pretend_device(compute_capability):
+    with _pretend_device(compute_capability), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Could not find source")  # of a kernel typed at a prompt
         library, _ = _compile_pyfunc_with_fixup(kernel.py_func, argtypes, **options)
         ptx, *others = library.get_asm_strs(cc=compute_capability)
         if others or UNDEFINED_FUNCTION.search(ptx):  # float16 arithmetic calls CUDA C++
@@ -146,26 +149,44 @@ def assemble(ptx: str, compute_capability: ComputeCapability) -> Assembly:
         raise ImportError(problem)
     from cuda.bindings import nvjitlink
 
-    key = digest(ptx, compute_capability, nvjitlink.version(), Assembly._fields)
-    return Assembly(
-        *pickle.loads(cached("cubin", key, lambda: pickle.dumps(tuple(_assemble(ptx, compute_capability)))))
-    )
+    key = digest(ptx, compute_capability, nvjitlink.version(), Path(__file__).read_bytes())
+    stored = cached("cubin", key, lambda: _assemble(ptx, compute_capability))
+    registers, spills, stack, shared_bytes = RESOURCES.unpack_from(stored)
+    return Assembly(registers, spills, stack, shared_bytes, stored[RESOURCES.size :])
 
 
-def _assemble(ptx: str, compute_capability: ComputeCapability) -> Assembly:
-    with _linker(compute_capability, "-Xptxas=-v", "-verbose", "-no-cache") as (nvjitlink, handle):
-        code = ptx.encode() + b"\0"
-        nvjitlink.add_data(handle, nvjitlink.InputType.PTX, code, len(code), "kernel")
+def _as_ltoir(ptx: str, compute_capability: ComputeCapability) -> bytes:
+    """The PTX as the inline assembly of an otherwise empty NVVM module."""
+    from numba.cuda.cudadrv import nvvm
+
+    body = re.sub(rb"(?m)^\s*\.(version|target|address_size)\b.*", b"", ptx.encode())
+    escaped = re.sub(rb'[^ -~]|["\\]', lambda found: b"\\%02X" % found[0][0], body).decode()
+    version = ", ".join(f"i32 {number}" for number in nvvm.NVVM().get_ir_version())
+    module = f"""
+        target triple = "nvptx64-nvidia-cuda"
+        target datalayout = "{nvvm.NVVM().data_layout}"
+        module asm "{escaped}"
+        !nvvmir.version = !{{!0}}
+        !0 = !{{{version}}}
+    """
+    return nvvm.compile_ir(module, **{"arch": "compute_{}{}".format(*compute_capability), "gen-lto": None})
+
+
+def _assemble(ptx: str, compute_capability: ComputeCapability) -> bytes:
+    """The RESOURCES, then the cubin."""
+    # Given PTX, nvJitLink assembles relocatable code, which takes more registers. Given LTO-IR, as in a
+    # launch on a GPU, it assembles a whole program, as ptxas does.
+    code = _as_ltoir(ptx, compute_capability)
+    with _linker(compute_capability, "-lto", "-Xptxas=-v", "-no-cache") as (nvjitlink, handle):
+        nvjitlink.add_data(handle, nvjitlink.InputType.LTOIR, code, len(code), "kernel")
         nvjitlink.complete(handle)
         log, cubin = _output(nvjitlink, handle, "info_log").decode(), _output(nvjitlink, handle, "linked_cubin")
 
     def largest(pattern: str) -> int:
         return max(map(int, re.findall(pattern, log)), default=0)
 
-    return Assembly(
-        registers=largest(r"[Uu]sed (\d+) registers"),
-        spills=largest(r"(\d+) bytes spill stores") + largest(r"(\d+) bytes spill loads"),
-        stack=largest(r"(\d+) (?:bytes )?stack"),
-        shared_bytes=largest(r"(\d+) bytes smem"),
-        cubin=cubin,
-    )
+    spills = largest(r"(\d+) bytes spill stores") + largest(r"(\d+) bytes spill loads")
+    stack = largest(r"(\d+) bytes (?:cumulative )?stack")
+    if not (registers := largest(r"Used (\d+) registers")):
+        raise RuntimeError(f"NVIDIA's assembler did not report the kernel's resources: {log}")
+    return RESOURCES.pack(registers, spills, stack, largest(r"(\d+) bytes smem")) + cubin

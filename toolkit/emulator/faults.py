@@ -7,7 +7,8 @@ import numpy as np
 from toolkit.emulator.errors import KernelError
 from toolkit.emulator.layout import LANES, NONE, REGION_SHIFT, WINDOW_BASE, WINDOW_SHIFT, Access, Status
 from toolkit.emulator.limits import Dim3
-from toolkit.emulator.program import own_lines, where
+from toolkit.emulator.sites import own_lines, where
+from toolkit.emulator.variables import RAISED
 from toolkit.emulator.worker import Worker
 
 ACCESSES = {
@@ -50,6 +51,8 @@ def _problem(worker: Worker, status: Status) -> str:
             return f"out-of-bounds {access}"
         case Status.MISALIGNED:
             return f"misaligned {access}; the address must be a multiple of {op['size']}"
+        case Status.READ_ONLY if RAISED in access:
+            return "the kernel raised an exception or failed an assertion"
         case Status.READ_ONLY:
             return f"{access}, which is read-only"
         case Status.UNWRITTEN:

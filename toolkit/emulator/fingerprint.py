@@ -1,11 +1,15 @@
 """Describes everything that can change a kernel's PTX, so that the PTX can be cached on disk."""
 
+import dataclasses
+import dis
 import enum
 import functools
 import hashlib
 import os
 import sys
 import types
+import weakref
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -27,7 +31,7 @@ class UnknownObjectError(Exception):
 def kernel_key(kernel: Any, *settings: object) -> str | None:
     """A key that changes whenever the kernel's PTX might, or None if no such key can be made."""
     try:
-        return digest(_Describer().describe(kernel), settings, _environment())
+        return digest(_Describer().describe_kernel(kernel), settings, _environment())
     except (UnknownObjectError, RecursionError):
         return None
 
@@ -50,66 +54,132 @@ def _is_pinned(module_name: object) -> bool:
     return isinstance(module_name, str) and module_name.partition(".")[0] in PINNED
 
 
-def _names(code: types.CodeType) -> set[str]:
-    nested = [_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return set(code.co_names).union(*nested)
+def _nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _nested_code(constant)
+
+
+def _names(function: types.FunctionType) -> frozenset[str]:
+    """The globals and attributes that a function may look up."""
+    names: set[str] = set()
+    for code in _nested_code(function.__code__):
+        names.update(code.co_names, (text for text in code.co_consts if isinstance(text, str)))
+        if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:
+            imported = [each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME"]
+            if not all(map(_is_pinned, imported)):
+                raise UnknownObjectError
+    return frozenset(names)
+
+
+def _extensions() -> Iterator[tuple[Any, Any]]:
+    """(function or attribute name, template) for each `@overload` and the like that is not Numba's own."""
+    for module_name in ("numba.core.typing.templates", "numba.cuda.typing.templates"):
+        registry = getattr(sys.modules.get(module_name), "builtin_registry", None)
+        found = [(getattr(template, "_attr", None), template) for template in getattr(registry, "attributes", ())]
+        for target, type in getattr(registry, "globals", ()):
+            found += [(target, template) for template in getattr(type, "templates", ())]
+        for target, template in found:
+            owner = getattr(template, "_overload_func", target)
+            if not _is_pinned(getattr(owner, "__module__", None) or "numba") and not hasattr(target, "_defn"):
+                yield target, template
+
+
+# Numba freezes a function's globals when it first compiles it. If they have changed since, the code that it
+# reuses no longer matches the description, and must not be stored under it.
+_first_descriptions: weakref.WeakKeyDictionary[types.FunctionType, str] = weakref.WeakKeyDictionary()
 
 
 class _Describer:
     def __init__(self) -> None:
-        self.seen: dict[int, tuple[int, object]] = {}  # holds each object, so that its id stays its own
+        self.known: dict[int, tuple[object, object]] = {}  # holds each object, so that its id stays its own
         self.open_modules: set[int] = set()
+        self.names: set[str] = set()
+
+    def describe_kernel(self, kernel: Any) -> object:
+        """The kernel, and the extensions that it reaches, which are registered apart from what they extend."""
+        description, extensions, unused = self.describe(kernel), [], list(_extensions())
+        while used := [entry for entry in unused if self.reaches(entry[0])]:
+            unused = [entry for entry in unused if not self.reaches(entry[0])]
+            for _, template in used:
+                if not hasattr(template, "_overload_func"):
+                    raise UnknownObjectError
+                extensions.append(self.describe((template._overload_func, getattr(template, "_jit_options", None))))
+        return description, extensions
+
+    def reaches(self, target: Any) -> bool:
+        if isinstance(target, str):
+            return target in self.names
+        if _is_pinned(module := getattr(target, "__module__", "numpy")):
+            return module == "_operator" or getattr(target, "__name__", "") in self.names
+        return id(target) in self.known
 
     def describe(self, value: Any, names: frozenset[str] = frozenset()) -> object:
         """`names` are those that the enclosing function mentions: the attributes it may take of a module."""
         if type(value) in PLAIN:
             return repr(value)
-        if isinstance(value, enum.Enum):
-            return type(value).__qualname__, value.name, self.describe(value.value)
         if isinstance(value, np.ndarray | np.generic):
             if value.dtype.hasobject:
                 raise UnknownObjectError
-            layout = value.dtype.descr, str(value.dtype), value.shape, value.strides
+            layout = str(value.dtype), value.shape, value.strides
             return type(value).__name__, layout, hashlib.sha256(value.tobytes()).hexdigest()
         if isinstance(value, tuple | list):
-            fields = getattr(value, "_fields", ())
-            return type(value).__name__, fields, [self.describe(item, names) for item in value]
+            return self.describe(type(value)), [self.describe(item, names) for item in value]
         if isinstance(value, set | frozenset):
             return sorted(repr(self.describe(item, names)) for item in value)
         if isinstance(value, dict):
             return [(self.describe(key), self.describe(item, names)) for key, item in value.items()]
         if isinstance(value, types.ModuleType):
             return self.describe_module(value, names)
-        if isinstance(value, types.CodeType):
-            return self.describe_code(value)
-        if id(value) in self.seen:
-            return "seen", self.seen[id(value)][0]
-        self.seen[id(value)] = len(self.seen), value
-        return self.describe_object(value)
+        if id(value) not in self.known:
+            self.known[id(value)] = ("cycle", getattr(value, "__qualname__", "")), value
+            self.known[id(value)] = digest(self.describe_object(value)), value
+        return self.known[id(value)][0]
 
     def describe_object(self, value: Any) -> object:
+        if isinstance(value, types.CodeType):
+            return self.describe_code(value)
         if isinstance(value, types.FunctionType | type | types.BuiltinFunctionType | np.ufunc):
-            module = getattr(value, "__module__", "numpy")
-            if _is_pinned(module) and "<locals>" not in getattr(value, "__qualname__", ""):
-                return module, getattr(value, "__qualname__", value.__name__)
+            module, name = getattr(value, "__module__", "numpy"), getattr(value, "__qualname__", value.__name__)
+            is_method = not isinstance(getattr(value, "__self__", None), types.ModuleType | None)
+            if _is_pinned(module) and "<locals>" not in name and not is_method:
+                return module, name
             if isinstance(value, types.FunctionType):
-                return self.describe_function(value), self.describe(_overloads(value))
-            if isinstance(value, type) and issubclass(value, enum.Enum):
-                return [self.describe(member) for member in value]
-            if isinstance(value, type) and hasattr(value, "_fields"):
-                return value.__qualname__, value._fields, self.describe(getattr(value, "_field_defaults", None))
+                return self.describe_function(value)
+            if isinstance(value, type):
+                return self.describe_class(value)
+        elif isinstance(value, enum.Enum):
+            return self.describe((type(value), value.name, value.value))
         elif isinstance(value, functools.partial):
             return self.describe((value.func, value.args, value.keywords))
+        elif dataclasses.is_dataclass(value):
+            return self.describe((type(value), [getattr(value, field.name) for field in dataclasses.fields(value)]))
         elif _is_pinned(type(value).__module__):
             return self.describe_library_object(value)
         raise UnknownObjectError
+
+    def describe_class(self, kind: type) -> object:
+        """An enum, a named tuple or a dataclass, with its methods and constants."""
+        fields = getattr(kind, "_fields", ())
+        if not (fields or issubclass(kind, enum.Enum) or dataclasses.is_dataclass(kind)):
+            raise UnknownObjectError
+        members = {
+            name: member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+            for base in reversed(kind.__mro__)
+            if not _is_pinned(base.__module__)
+            for name, member in vars(base).items()
+            if not name.startswith("_") and name not in fields
+        }
+        constants = [(member.name, member.value) for member in kind] if issubclass(kind, enum.Enum) else []
+        return kind.__qualname__, self.describe((fields, getattr(kind, "_field_defaults", None), members, constants))
 
     def describe_library_object(self, value: Any) -> object:
         kind = type(value).__module__
         if hasattr(value, "py_func"):  # a dispatcher
             return self.describe((value.py_func, value.targetoptions, getattr(value, "locals", None)))
         if hasattr(value, "_defn"):  # an @intrinsic
-            return self.describe_function(value._defn) if not _is_pinned(value._defn.__module__) else value._name
+            return self.describe(value._defn)
         if hasattr(value, "__wrapped__"):  # functools.cache
             return self.describe(value.__wrapped__)
         is_description = isinstance(value, np.dtype) or ".types" in kind or kind.endswith(".templates")
@@ -119,19 +189,21 @@ class _Describer:
         raise UnknownObjectError
 
     def describe_function(self, function: types.FunctionType) -> object:
-        names = frozenset(_names(function.__code__))
-        scope = function.__globals__
+        names, scope = _names(function), function.__globals__
+        self.names |= names
         try:
             cells = [cell.cell_contents for cell in function.__closure__ or ()]
         except ValueError as error:
             raise UnknownObjectError from error
-        return (
+        description = digest(
             function.__module__,
             function.__qualname__,
-            self.describe_code(function.__code__),
-            self.describe((cells, function.__defaults__, function.__kwdefaults__), names),
+            self.describe((function.__code__, cells, function.__defaults__, function.__kwdefaults__), names),
             self.describe({name: scope[name] for name in sorted(names) if name in scope}, names),
         )
+        if _first_descriptions.setdefault(function, description) != description:
+            raise UnknownObjectError
+        return description
 
     def describe_code(self, code: types.CodeType) -> object:
         return (
@@ -149,17 +221,3 @@ class _Describer:
         description = module.__name__, self.describe(attributes, names)
         self.open_modules.remove(id(module))
         return description
-
-
-def _overloads(stub: types.FunctionType) -> list[object]:
-    """The `@overload`s of a plain function, which are registered apart from it."""
-    found: list[object] = []
-    for module_name in ("numba.core.typing.templates", "numba.cuda.typing.templates"):
-        registry = getattr(sys.modules.get(module_name), "builtin_registry", None)
-        for target, type in getattr(registry, "globals", ()):
-            if target is stub:
-                for template in type.templates:
-                    if not hasattr(template, "_overload_func"):
-                        raise UnknownObjectError
-                    found.append((template._overload_func, template._jit_options, str(template._inline._inline)))
-    return found

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from toolkit.emulator.errors import KernelError
 from toolkit.emulator.ptx import Address, Function, Instruction, Literal, Module, Operand, Scalar
+from toolkit.emulator.sites import where
 
 Body = list[Instruction | str]
 
@@ -93,17 +94,19 @@ class _Inliner:
         has_results = not groups[0] or groups[0][0] in self.module.variables
         results = groups.pop(0) if has_results else []
         name, arguments = groups[0][0], groups[1] if len(groups) > 1 else []
-        where = call.site[0]
+        place = where(call.site)
         if name in BUILT_IN_FUNCTIONS:
             return [Instruction(name, [[Literal(each)] for each in arguments], call.site)]
+        if name.startswith("cudaCG"):
+            raise KernelError(f"{place}: the emulator runs blocks one after another, so it has no grid-wide sync")
         if name not in self.module.functions:
-            raise KernelError(f"{where}: the kernel calls `{name}`, which the PTX does not define")
+            raise KernelError(f"{place}: the kernel calls `{name}`, which the PTX does not define")
         if name in callers:
-            raise KernelError(f"{where}: the emulator does not run recursive functions (`{name}`)")
+            raise KernelError(f"{place}: the emulator does not run recursive functions")
         function = self.module.functions[name]
         declared = [variable.name for variable in function.results + function.parameters]
         if len(declared) != len(results + arguments):
-            raise KernelError(f"{where}: the call to `{name}` does not match its .param list")
+            raise KernelError(f"{place}: the call to `{name}` does not match its .param list")
         aliases = dict(zip(declared, results + arguments, strict=True))
         return self.expand(function, aliases, call, callers)
 
@@ -148,7 +151,7 @@ def _split(body: Body) -> list[Block]:
         if block.branch:
             label = block.branch.scalar(0)[0]
             if label not in labelled:
-                raise KernelError(f"{block.branch.site[0]}: there is no label `{label}`")
+                raise KernelError(f"{where(block.branch.site)}: there is no label `{label}`")
             block.taken = labelled[label]
     return blocks
 

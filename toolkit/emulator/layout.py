@@ -125,6 +125,7 @@ WARP = _record(
     stalled="i8",  # waiting for the other members of a warp-wide instruction
     resting="i8",  # polling for long enough that other lanes get a turn
     barrier="i8",
+    polls="i8",
     pcs=("i4", LANES),
 )
 

@@ -16,8 +16,8 @@ import numpy as np
 from toolkit.emulator import compiler, limits
 from toolkit.emulator.layout import LANES
 from toolkit.emulator.limits import ComputeCapability, Dim3
-from toolkit.emulator.program import Program, own_lines
-from toolkit.emulator.ptx import SourceLine
+from toolkit.emulator.program import Program
+from toolkit.emulator.sites import SourceLine, own_lines
 
 SECTOR_BYTES = 32
 WIDE_BYTES = 16

@@ -14,8 +14,9 @@ from toolkit.emulator.flow import Block, lay_out
 from toolkit.emulator.instructions import Form, Shape, UnsupportedError, describe
 from toolkit.emulator.layout import ALL_LANES, MAX_OPERANDS, NONE, OP, WINDOW_BASE, Access, Kind, Space
 from toolkit.emulator.lowering import lower
-from toolkit.emulator.ptx import Address, Function, Instruction, Literal, Register, Scalar, Site
+from toolkit.emulator.ptx import Address, Function, Instruction, Literal, Register, Scalar
 from toolkit.emulator.registers import SPECIAL_REGISTERS, RegisterFile
+from toolkit.emulator.sites import where
 from toolkit.emulator.variables import SPACES, Variables, literal_bits
 
 CONTROL = {
@@ -250,18 +251,3 @@ class _Translator:
         if words & FENCING and words & {"atom", *SELF_ORDERED}:
             ops["volatile"] = True  # the kernel builds its own locks or flags, which the sanitizer cannot follow
         return ops
-
-
-def where(site: Site) -> str:
-    """The line and the calls that led to it, without Numba's own files."""
-    return ", called from ".join(map(str, own_lines(site)))
-
-
-def own_lines(site: Site) -> Site:
-    lines = [line for line in site if line.line and not is_library_file(line.file)]
-    return tuple(dict.fromkeys(lines or site[:1])) or (ptx.SourceLine("<unknown>", 0),)
-
-
-def is_library_file(file: str) -> bool:
-    path = file.replace("\\", "/")
-    return any(part in path for part in ("/numba/cuda/", "-packages/numba/", "<string>", "<ptx>", "/include/"))

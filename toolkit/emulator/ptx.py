@@ -8,17 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from toolkit.emulator.errors import KernelError
-
-
-class SourceLine(NamedTuple):
-    file: str
-    line: int
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
-
-
-Site = tuple[SourceLine, ...]  # the line itself, then the calls that it was inlined into
+from toolkit.emulator.sites import Site, SourceLine
 
 
 class Register(NamedTuple):
@@ -158,6 +148,7 @@ class _Parser:
         self.body: list[Instruction | str] = []
         self.site: Site = ()
         self.sites: dict[str, Site] = {}
+        self.jump_tables: dict[str, list[str]] = {}
         # Operands are read last, because a branch can name a label further down.
         self.unresolved: list[tuple[Instruction, str, Scope]] = []
 
@@ -169,7 +160,7 @@ class _Parser:
             position = found.end()
             try:
                 self.read_statement(kind, found[kind].strip(), line)
-            except (ValueError, IndexError, TypeError) as error:
+            except (ValueError, LookupError, TypeError) as error:
                 raise KernelError(f"cannot read PTX line {line}: {found[kind]!r}") from error
         rest = self.text[position:].strip("\0 \t\r\n")
         if rest or self.scope.parent:
@@ -182,15 +173,17 @@ class _Parser:
         return self.module
 
     def read_statement(self, kind: str, text: str, line: int) -> None:
-        if kind == "plain" and text.startswith("."):
+        site = self.site or (SourceLine("<ptx>", line),)
+        if text.startswith(".branchtargets"):
+            self.jump_tables[str(self.body.pop())] = text.removeprefix(".branchtargets").split(",")
+        elif text.startswith("brx.idx"):
+            self.add_switch(text, site)
+        elif kind == "plain" and text.startswith("."):
             self.declare(text)
         elif kind == "plain" and text:
-            self.add_instruction(text, self.site or (SourceLine("<ptx>", line),))
+            self.add_instruction(text, site)
         elif kind == "line" and (location := LOCATION.match(text)):
-            self.site = self.sites[location[1]] = (
-                self.source_line(location[1]),
-                *(self.caller(location[2]) if location[2] else ()),
-            )
+            self.move_to(location[1], location[2])
         elif kind == "label":
             self.scope.names[text] = Literal(text + self.scope.suffix)
             self.body.append(text + self.scope.suffix)
@@ -202,6 +195,11 @@ class _Parser:
             if self.scope.parent is None:
                 raise ValueError("unbalanced braces")
             self.scope = self.scope.parent
+
+    def move_to(self, location: str, inlined_at: str | None) -> None:
+        site = self.sites[location] = (self.source_line(location), *(self.caller(inlined_at) if inlined_at else ()))
+        if inlined_at or site[0].line or not self.site:  # line 0 is code that the optimiser merged
+            self.site = site
 
     def source_line(self, location: str) -> SourceLine:
         file, line, _column = location.split()
@@ -247,6 +245,15 @@ class _Parser:
         instruction = Instruction(opcode, [], site, guard)
         self.body.append(instruction)
         self.unresolved.append((instruction, "".join(operands.split()), self.scope))
+
+    def add_switch(self, text: str, site: Site) -> None:
+        """A jump through a table, as a test and a branch for each entry."""
+        _, index, table = text.replace(",", " ").split()
+        self.scope.names["%is_case"] = Register("%is_case", 1)
+        for case, label in enumerate(self.jump_tables[self.scope.scalar(table)[0]]):
+            self.add_instruction(f"setp.eq.u32 %is_case, {index}, {case}", site)
+            self.add_instruction(f"@%is_case bra {label}", site)
+        self.add_instruction("trap", site)
 
     def declare(self, text: str) -> list[Variable]:
         declaration, _, initial = text.partition("=")

@@ -1,5 +1,8 @@
 """Assigns each PTX register, constant and special register a slot in a warp's register file."""
 
+import heapq
+from collections import defaultdict
+
 import numpy as np
 
 from toolkit.emulator.layout import ALL_LANES, LANES, LAUNCH_REGISTERS, SLOT_BYTES
@@ -60,13 +63,16 @@ class RegisterFile:
 
     def allocate(self) -> None:
         self.size = len(LAUNCH_REGISTERS) * SLOT_BYTES + len(self.constants)
-        shared: dict[int, list[list[int]]] = {}  # by width: [slot, the op that last reads it]
+        busy: list[tuple[int, int, int]] = []  # a heap of (last op, slot, bits)
+        free: dict[int, list[int]] = defaultdict(list)
         for name, (bits, block, first, last) in self.spans.items():
-            pool = shared.setdefault(bits, [])
-            free = next((entry for entry in pool if entry[1] < first), None) if block >= 0 else None
-            if free is None:
-                free = [self.size, 0]
+            while busy and busy[0][0] < first:
+                _, slot, its_bits = heapq.heappop(busy)
+                free[its_bits].append(slot)
+            if block >= 0 and free[bits]:
+                self.slots[name] = free[bits].pop()
+            else:
+                self.slots[name] = self.size
                 self.size += max(bits * LANES // 8, CACHE_LINE)
-                if block >= 0:
-                    pool.append(free)
-            self.slots[name], free[1] = free[0], last
+            if block >= 0:
+                heapq.heappush(busy, (last, self.slots[name], bits))

@@ -21,6 +21,7 @@ from toolkit.emulator.ptx import Function, Module, Variable, type_bits
 
 SPACES = {"global": Space.GLOBAL, "shared": Space.SHARED, "local": Space.LOCAL, "const": Space.CONSTANT}
 INTEGER = re.compile(r"(-?)(0[xX][0-9a-fA-F]+|0[bB][01]+|\d+)U?")
+RAISED = "the exception code of a debug kernel"
 PARAMETERS = 1  # the region of the kernel's own parameters; region 0 is empty
 
 
@@ -127,8 +128,11 @@ class Variables:
     def place_in_global_memory(self, variable: Variable) -> None:
         start = self.addresses[variable.name] = region_start(len(self.regions))
         content = np.zeros(variable.size or 0, np.uint8)
-        description = "a constant array" if variable.space == "const" else f"the variable {variable.name}"
-        self.regions.append(StaticRegion(description, SPACES[variable.space], start, content.size, 0, content))
+        space = SPACES[variable.space]
+        description = "a constant array" if space == Space.CONSTANT else f"the variable {variable.name}"
+        if variable.name.endswith("__errcode__"):  # read-only, so that the kernel stops where it raises
+            space, description = Space.CONSTANT, RAISED
+        self.regions.append(StaticRegion(description, space, start, content.size, 0, content))
         elements = content.view(f"<u{type_bits(variable.type) // 8}")
         elements[: len(variable.initial)] = [self.initial_value(text, variable.type) for text in variable.initial]
 

@@ -122,7 +122,7 @@ def start_block(machine: Machine) -> None:
     z, y = divmod(row, machine.grid[1])
     for index in range(machine.warp_count):
         warp = warp_of(machine, index)
-        warp.alive = warp.present
+        warp.alive, warp.polls = warp.present, 0
         park(warp, ALL_LANES, 0)
         fill_register(warp, CTAID, x)
         fill_register(warp, CTAID + 1, y)
@@ -200,7 +200,7 @@ def control(machine: Machine, warp: Warp, op: Op, pc: int, lanes: int) -> Status
 def run_lanes(machine: Machine, warp: Warp, lanes: int, pc: int, next_parked: int) -> Status:
     """Run lanes that are together until they split, wait, exit, or catch up with the lanes at `next_parked`."""
     ops, registers, counters = machine.ops, warp.registers, machine.counters
-    is_diverged, status, polls = lanes != warp.alive, Status.OK, 0
+    is_diverged, status = lanes != warp.alive, Status.OK
     while pc < next_parked:
         op = op_at(ops, pc)
         if is_diverged and op.members != NONE:
@@ -212,7 +212,7 @@ def run_lanes(machine: Machine, warp: Warp, lanes: int, pc: int, next_parked: in
         active = lanes & (load32(registers + op.guard) ^ op.guard_flip)
         if counters:
             counters_at(counters, pc).executions += 1
-            counters_at(counters, pc).lanes += lane_count(active)
+            counters_at(counters, pc).lanes += lane_count(lanes if op.kind == Kind.BRANCH else active)
         pc += 1
         if not active:
             continue
@@ -230,8 +230,8 @@ def run_lanes(machine: Machine, warp: Warp, lanes: int, pc: int, next_parked: in
             machine.fuel -= max(pc - op.target, 0)
             pc = op.target
             if op.kind == Kind.POLL:
-                polls += 1
-                if polls == POLLS_PER_TURN or machine.fuel < 0:
+                warp.polls += 1
+                if warp.polls % POLLS_PER_TURN == 0:
                     warp.resting |= lanes
                     break
             if machine.fuel < 0:
