@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import zlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from toolkit.comm import communicator
-from toolkit.core.registry import provides
-from toolkit.core.tape import no_grad, record
+from toolkit.core.interop import as_numpy, from_gpu, is_on_gpu
+from toolkit.core.recording import recorder
+from toolkit.core.registry import functions, provides
+from toolkit.core.reshard import gather, move
+from toolkit.core.tape import record
 from toolkit.core.tensor import Tensor
 from toolkit.devices import get_device
 from toolkit.devices.arrays import Array
@@ -22,6 +27,12 @@ from toolkit.sharding.spec import replicated
 
 def tensor(array: Any, dtype: Any = None, device: str | None = None, requires_grad: bool = False) -> Tensor:
     """A copy of `array` on one device. Python floats become float32; arrays keep their dtype."""
+    if is_on_gpu(array) and get_device(device).name == "cuda":
+        copy = from_gpu(array)
+        return _leaf(copy if dtype is None else copy.astype(dtype), requires_grad)
+    if isinstance(array, Tensor) and recorder.get():
+        whole = gather(array, "tensor", "asked for").astype(array.dtype if dtype is None else dtype)
+        return _leaf(functions["clone"](to(whole, device or array.device)), requires_grad)
     values = host_values(array, dtype)
     return _leaf(_distribute(values, replicated(values.shape), _device_for(array, device)), requires_grad)
 
@@ -30,6 +41,9 @@ def shard(
     array: Any, mesh: Mesh, placements: Sequence[Placement], device: str | None = None, requires_grad: bool = False
 ) -> Tensor:
     """A copy of the global `array`, spread over a mesh. Like `tensor`, it starts a new history."""
+    if isinstance(array, Tensor) and recorder.get():
+        spec = Spec.from_placements(array.shape, mesh, placements)
+        return _leaf(move(tensor(array, device=device), spec, "shard", "asked for"), requires_grad)
     if isinstance(array, Tensor) and array.device == "meta":
         spec = Spec.from_placements(array.shape, mesh, placements)
         return _leaf(from_pieces(spec, array.dtype, _device_for(array, device), array.local), requires_grad)
@@ -45,22 +59,24 @@ def from_local(
     requires_grad: bool = False,
     device: str | None = None,
 ) -> Tensor:
-    """The tensor of which rank i holds ``pieces[i]``."""
+    """The tensor of which rank i holds ``pieces[i]``. Under MPI, the pieces of other ranks may be None."""
     if not isinstance(mesh, Mesh) or not hasattr(pieces, "__len__") or len(pieces) != mesh.size:
         count = len(pieces) if hasattr(pieces, "__len__") else type(pieces).__name__
         raise ValueError(f"pieces: got {count}, wanted a list with one for each rank of {mesh!r}")
-    values = [host_values(piece, name="pieces") for piece in pieces]
-    if len({(piece.dtype, piece.ndim) for piece in values}) > 1:
-        kinds = ", ".join(f"{piece.dtype}{list(piece.shape)}" for piece in values)
+    values = {rank: host_values(pieces[rank], name="pieces") for rank in mesh.local_ranks}
+    summaries = [(piece.dtype, piece.shape, zlib.crc32(piece.tobytes())) for piece in values.values()]
+    dtypes, shapes, checksums = zip(*communicator(mesh).share("joins local pieces", summaries), strict=True)
+    if len(set(dtypes)) > 1 or len(set(map(len, shapes))) > 1:
+        kinds = ", ".join(f"{dtype}{list(shape)}" for dtype, shape in zip(dtypes, shapes, strict=True))
         raise ValueError(f"pieces: got {kinds}, wanted one dtype and one number of axes")
-    spec = _joined_spec([piece.shape for piece in values], mesh, placements)
-    for rank, piece in enumerate(values):
-        if piece.tobytes() != values[spec.owner(rank)].tobytes():
+    spec = _joined_spec(list(shapes), mesh, placements)
+    for rank, checksum in enumerate(checksums):
+        if checksum != checksums[spec.owner(rank)]:
             raise ValueError(
                 f"pieces: ranks {spec.owner(rank)} and {rank} differ, but {placements} makes them replicas"
             )
-    target = _device_for(pieces[0], device)
-    return _leaf(from_pieces(spec, values[0].dtype, target, lambda rank: target.from_host(values[rank])), requires_grad)
+    target = _device_for(pieces[mesh.local_ranks[0]], device)
+    return _leaf(from_pieces(spec, dtypes[0], target, lambda rank: target.from_host(values[rank])), requires_grad)
 
 
 def _joined_spec(shapes: list[tuple[int, ...]], mesh: Mesh, placements: Sequence[Placement]) -> Spec:
@@ -79,12 +95,12 @@ def _joined_spec(shapes: list[tuple[int, ...]], mesh: Mesh, placements: Sequence
 
 def host_values(data: Any, dtype: Any = None, name: str = "array", python_floats: np.dtype = float32) -> np.ndarray:
     """`data` as a NumPy array of a supported dtype."""
-    values = np.asarray(data)
+    values = as_numpy(data, name)
     if values.dtype.kind not in "biuf" and values.dtype not in FLOATS:
         raise TypeError(f"{name}: got {type(data).__name__} of dtype {values.dtype}, wanted real numbers or booleans")
     if dtype is not None:
         return values.astype(as_dtype(dtype), copy=False)
-    if values.dtype.kind == "f" and not hasattr(data, "dtype"):
+    if values.dtype.kind == "f" and type(data) in (float, list, tuple):
         return values.astype(python_floats)
     native = values.dtype.newbyteorder("=")
     if native.kind in "iu" and native not in DTYPES:
@@ -104,6 +120,8 @@ def as_tensors(*values: Any) -> list[Any]:
     floats = next((dtype for dtype in dtypes if isinstance(dtype, np.dtype) and dtype in FLOATS), float32)
 
     def convert(value: Any) -> Tensor:
+        if is_on_gpu(value):
+            return tensor(value, device=device.name)
         array = host_values(value, name="input", python_floats=floats)
         return _distribute(array, replicated(array.shape), device)
 
@@ -113,7 +131,8 @@ def as_tensors(*values: Any) -> list[Any]:
 def from_pieces(spec: Spec, dtype: np.dtype, device: Device, make: Callable[[int], Array]) -> Tensor:
     """A tensor whose piece for a rank is ``make(rank)``."""
     pieces = [] if device.family == "meta" else communicator(spec.mesh).each_distinct(spec, make)
-    return Tensor(spec, dtype, device, pieces)
+    made, tracing = Tensor(spec, dtype, device, pieces), recorder.get()
+    return tracing.constant(made) if tracing else made
 
 
 def _distribute(values: np.ndarray, spec: Spec, device: Device) -> Tensor:
@@ -141,7 +160,13 @@ def to(source: Tensor, device: str) -> Tensor:
     target, home = get_device(device), source._device
     if target is home:
         return source
-    with no_grad():
-        moved = from_pieces(source.spec, source.dtype, target, lambda rank: target.from_host(source.local(rank)))
+    moved = _copy_to(target, source)
     record("to", [source], [moved], lambda grad: [to(grad, home.name)])
     return moved
+
+
+def _copy_to(target: Device, source: Tensor) -> Tensor:
+    if tracing := recorder.get():
+        moved = Tensor(source.spec, source.dtype, target, [])
+        return tracing.call("to", functools.partial(_copy_to, target), [source], moved)
+    return from_pieces(source.spec, source.dtype, target, lambda rank: target.from_host(source.local(rank)))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from toolkit.comm import communicator
+from toolkit.core.recording import recorder
 from toolkit.core.registry import functions
 from toolkit.devices.arrays import Array
 from toolkit.devices.base import Device
@@ -34,7 +35,10 @@ class Version:
 def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
     if reflected:
         return lambda self, other: functions[name](other, self)
-    return lambda self, other: functions[name](self, other)
+    # By NumPy's convention, `__array_ufunc__ = None` asks for the reflected operator; `SelectedRows` sets it.
+    return lambda self, other: (
+        NotImplemented if getattr(other, "__array_ufunc__", True) is None else functions[name](self, other)
+    )
 
 
 class Tensor:
@@ -42,7 +46,7 @@ class Tensor:
 
     __slots__ = (
         *("__weakref__", "_device", "_node", "_output_index", "_pieces", "_requires_grad", "_reshards", "_version"),
-        *("dtype", "grad", "spec"),
+        *("_grad", "dtype", "spec"),
     )
     __array_priority__ = 1000  # so that `array + tensor` is ours to answer
 
@@ -50,7 +54,7 @@ class Tensor:
         self, spec: Spec, dtype: np.dtype, device: Device, pieces: Sequence[Array], version: Version | None = None
     ) -> None:
         self.spec, self.dtype = spec, dtype
-        self.grad: Any = None
+        self._grad: Any = None
         self._device = device
         self._pieces = pieces  # one for each rank that this process plays; none on `meta`
         self._version = version or Version()
@@ -97,8 +101,26 @@ class Tensor:
             raise ValueError("requires_grad: this tensor is an op's result; use detach() to cut it from the tape")
         self._requires_grad = bool(wanted)
 
+    @property
+    def grad(self) -> Any:
+        """What `backward` has added up for this leaf, or None."""
+        tracing = recorder.get()
+        return tracing.read_grad(self) if tracing else self._grad
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        if tracing := recorder.get():
+            tracing.write_grad(self, value)
+        else:
+            self._grad = value
+
+    def _note_write(self) -> None:
+        self._version.writes += 1
+        self._reshards = None
+
     def numpy(self) -> np.ndarray:
         """A copy of the global value. On a mesh, this gathers it."""
+        _check_readable()
         whole = functions["gather"](self)
         return self._device.to_host(whole._pieces[0] if whole._pieces else None)
 
@@ -112,6 +134,7 @@ class Tensor:
 
     def local(self, rank: int) -> np.ndarray:
         """A copy of the piece that a rank holds."""
+        _check_readable()
         self.spec.mesh.coordinates(rank)
         ranks = communicator(self.spec.mesh).ranks if self._pieces else (rank,)
         if rank not in ranks:
@@ -209,12 +232,27 @@ class Tensor:
             raise ValueError("copy: got False, but a tensor can only be read as a copy")
         return np.asarray(self.numpy(), dtype)
 
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return functions["dlpack_device"](self)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return functions["dlpack"](self, **options)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return functions["cuda_array_interface"](self)
+
     def __repr__(self) -> str:
         details = f"dtype={self.dtype}, device={self.device!r}" + ", requires_grad=True" * self._requires_grad
         # Values of a sharded tensor are left out: showing them would start a collective.
-        if self.mesh is not None or not self._pieces:
+        if self.mesh is not None or not self._pieces or recorder.get():
             return f"Tensor({self.spec}{f' on {self.mesh}' if self.mesh else ''}, {details})"
         return f"Tensor({np.array2string(self.numpy(), separator=', ', prefix='Tensor(', threshold=200)}, {details})"
+
+
+def _check_readable() -> None:
+    if tracing := recorder.get():
+        tracing.refuse("reads a tensor's value", "Return the tensor, and read it or branch on it outside")
 
 
 def _unpacked(arguments: tuple[Any, ...]) -> tuple[Any, ...]:

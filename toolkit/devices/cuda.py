@@ -17,6 +17,7 @@ from numba.cuda.typing.typeof import typeof, typeof_impl
 from toolkit.devices.arrays import DeviceArray, contiguous_strides
 from toolkit.devices.kernel_device import KernelDevice, kernel_dtype
 from toolkit.devices.pool import Pool
+from toolkit.machine import place_on_machine
 
 _SHARED_BYTES_WITHOUT_ASKING = 48 * 1024
 
@@ -75,6 +76,8 @@ class CudaDevice(KernelDevice):
     name = "cuda"
 
     def __init__(self) -> None:
+        if (place := place_on_machine()) and place[1] > 1:
+            cuda.select_device(place[0] % len(cuda.gpus))  # each MPI rank takes its own GPU
         self._gpu = cuda.get_current_device()
         self._process = os.getpid()
         self._shared_limits: dict[Any, int] = {}
@@ -107,6 +110,14 @@ class CudaDevice(KernelDevice):
             checked(driver.cuMemcpyDtoHAsync(host.ctypes.data, array.memory.pointer, host.nbytes, self._enter()))
             self.stream.synchronize()
         return host
+
+    @property
+    def index(self) -> int:
+        return self._gpu.id
+
+    def wait_for_all_streams(self) -> None:
+        self._enter()
+        cuda.synchronize()
 
     def check_now(self) -> None:
         """Errors surface at the next synchronisation; waiting after each op would stall the GPU."""

@@ -1,5 +1,6 @@
 """Layers, optimizers and a transformer, with PyTorch's names and habits."""
 
+from toolkit.nn.gpt2 import load_gpt2
 from toolkit.nn.layers import Dropout, Embedding, LayerNorm, Linear
 from toolkit.nn.module import Module
 from toolkit.nn.moe import MoE, Routing
@@ -19,4 +20,5 @@ __all__ = [
     "Routing",
     "Transformer",
     "TransformerConfig",
+    "load_gpt2",
 ]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from toolkit.core.creation import shard
+from toolkit.core.registry import provides
 from toolkit.core.tensor import Tensor
 from toolkit.nn.layers import Embedding
 from toolkit.nn.module import Module
@@ -29,6 +30,7 @@ _TENSOR_AXES = {
 _EXPERT_PARAMETERS = ("up_weight", "up_bias", "down_weight", "down_bias")
 
 
+@provides("parallelize")
 def parallelize(
     model: Model,
     mesh: Mesh,

@@ -1,0 +1,132 @@
+import dataclasses
+
+import numpy as np
+import pytest
+from scipy.special import logsumexp, softmax
+
+import toolkit as tk
+from tests.support import assert_close, exact, normal
+
+DENSE = tk.nn.TransformerConfig(vocabulary=20, context=8, width=16, layers=2, heads=2, hidden=24)
+SPARSE = dataclasses.replace(DENSE, experts=4, capacity_factor=2, aux_loss_weight=0, tie_embeddings=False)
+IDS, LABELS = np.random.default_rng(0).integers(20, size=(2, 3, 8))
+
+
+def reference_logits(state, config, ids):
+    """The model in plain float64 NumPy, with no token dropped."""
+
+    def norm(x, name):
+        centred = x - x.mean(-1, keepdims=True)
+        return centred / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * state[f"{name}.weight"] + state[f"{name}.bias"]
+
+    def gelu(x):
+        return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+    def attention(x, own):
+        q, k, v = np.einsum("bld,dtnh->tbnlh", x, own("qkv_weight")) + own("qkv_bias")[:, None, :, None]
+        scores = np.where(np.tri(x.shape[1]), q @ k.swapaxes(2, 3) / np.sqrt(q.shape[-1]), -np.inf)
+        return np.einsum("bnlh,nhd->bld", softmax(scores, -1) @ v, own("out_weight")) + own("out_bias")
+
+    def feed_forward(x, own):
+        if not config.experts:
+            return gelu(x @ own("up.weight").T + own("up.bias")) @ own("down.weight").T + own("down.bias")
+        gates = softmax(x @ own("router"), -1)
+        gates *= gates >= np.sort(gates)[..., -config.k, None]
+        hidden = gelu(np.einsum("bld,edf->blef", x, own("up_weight")) + own("up_bias"))
+        return np.einsum(
+            "ble,bled->bld", gates, np.einsum("blef,efd->bled", hidden, own("down_weight")) + own("down_bias")
+        )
+
+    x = state["tokens.weight"][ids] + state["positions"][: ids.shape[1]]
+    for block in range(config.layers):
+        for layer in (attention, feed_forward):
+            name = f"blocks.{block}.{layer.__name__}"
+            x = x + layer(norm(x, f"{name}_norm"), lambda key, name=name: state[f"{name}.{key}"])
+    return norm(x, "norm") @ state.get("head.weight", state["tokens.weight"]).T
+
+
+def random_model(config, device=None, dtype=tk.float32):
+    """No parameter is left at zero or one, where a mistake in its use would not show."""
+    model = tk.nn.Transformer(config, dtype, device)
+    shapes = {name: value.shape for name, value in model.state_dict().items()}
+    model.load_state_dict({name: 0.3 * normal(*shapes[name], seed=seed) for seed, name in enumerate(shapes)})
+    return model
+
+
+@pytest.mark.parametrize("config", [DENSE, SPARSE], ids=["dense", "moe"])
+def test_logits_loss_and_gradients_match_numpy(device, config):
+    model = random_model(config, device)
+    state = {name: exact(value) for name, value in model.state_dict().items()}
+
+    def reference_loss(state):
+        logits = reference_logits(state, config, IDS)
+        return np.mean(logsumexp(logits, -1) - np.take_along_axis(logits, LABELS[..., None], -1)[..., 0])
+
+    assert_close(model(IDS), reference_logits(state, config, IDS))
+    loss = model.loss(IDS, LABELS)
+    loss.backward()
+    assert_close(loss, reference_loss(state))
+    for name, parameter in model.named_parameters():
+        direction = normal(*parameter.shape, dtype=tk.float64, seed=50)
+        ends = [reference_loss(state | {name: state[name] + step * direction}) for step in (1e-6, -1e-6)]
+        error = np.sum(exact(parameter.grad) * direction) - (ends[0] - ends[1]) / 2e-6
+        assert abs(error) <= 1e-4 * np.linalg.norm(exact(parameter.grad)), name
+
+
+@pytest.mark.parametrize("dtype", [tk.float16, tk.bfloat16, tk.float64], ids=str)
+def test_it_learns_in_every_dtype(dtype):
+    tk.seed(0)
+    model = tk.nn.Transformer(dataclasses.replace(SPARSE, dropout=0.05, aux_loss_weight=0.01), dtype, "cpu")
+    optimizer = tk.nn.AdamW(model.parameters(), lr=0.02)
+    for _ in range(60):
+        optimizer.zero_grad()
+        model.loss(IDS, LABELS).backward()
+        optimizer.step()
+    assert model.eval().loss(IDS, LABELS).item() < 0.3
+
+
+@pytest.mark.parametrize("config", [DENSE, SPARSE], ids=["dense", "moe"])
+def test_the_cache_gives_the_same_logits(config):
+    model, cache = random_model(config).eval(), {}
+    parts = [model(IDS[:, part], cache) for part in (slice(0, 5), slice(5, 6), slice(6, 8))]
+    assert_close(tk.ops.concatenate(parts, axis=1), model(IDS))
+
+
+def test_generate_is_greedy_and_goes_past_the_context():
+    model = random_model(DENSE)
+    tokens = model.generate(IDS[:, :3], 20)
+    assert tokens.shape == (3, 23)
+    assert model.training
+    np.testing.assert_array_equal(tokens[:, 3:9], model(tokens[:, :8]).numpy().argmax(-1)[:, 2:])
+
+
+def test_in_evaluation_no_token_depends_on_a_later_one():
+    model = random_model(dataclasses.replace(SPARSE, capacity_factor=0.3, dropout=0.5)).eval()
+    assert_close(model(IDS)[:, :4], model(IDS[:, :4]))
+
+
+def test_a_module_lists_shared_parameters_once_and_saves_buffers():
+    class Twice(tk.nn.Module):
+        def __init__(self):
+            self.layers = [tk.nn.MoE(4, 4, 2, corr_bias=True)] * 2
+
+    module = Twice().eval().to("meta")
+    assert len(module.parameters()) == 5
+    assert module.state_dict()["layers.1.corr_bias"].device == "meta"
+    assert not module.layers[0].training
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (lambda: tk.nn.TransformerConfig(width=10, heads=4), "heads: got 4, wanted a divisor of width = 10"),
+        (lambda: tk.nn.Transformer(DENSE)(np.zeros((1, 9), int)), "ids: got 9 positions, wanted at most context = 8"),
+        (lambda: tk.nn.Transformer(DENSE)([1, 2]), r"ids: got shape \(2,\), wanted \[batch, length\]"),
+        (lambda: tk.nn.Linear(3, 2)(normal(4)), "wanted a last axis of in_features = 3"),
+        (lambda: tk.nn.LayerNorm((2, 3))(normal(3, 2)), r"wanted one that ends in \(2, 3\)"),
+        (lambda: tk.nn.MoE(4, 4, experts=2, k=3), "k: got 3"),
+    ],
+)
+def test_mistakes_are_named(action, message):
+    with pytest.raises(ValueError, match=message):
+        action()
