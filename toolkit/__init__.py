@@ -1,23 +1,35 @@
 """Write transformer kernels in Numba-CUDA, shard them over a device mesh, and see both, with or without a GPU."""
 
-from toolkit import emulator, nn, ops, sharding
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from toolkit import display as _display
+from toolkit import emulator, nn, ops, program, sharding
 from toolkit.comm.ledger import ledger
 from toolkit.core import apply as _apply  # noqa: F401  (registers itself)
 from toolkit.core.creation import from_local, shard, tensor
 from toolkit.core.op import Op
 from toolkit.core.random import seed
 from toolkit.core.rules import rule
+from toolkit.core.selected_rows import SelectedRows
 from toolkit.core.tape import no_grad
 from toolkit.core.tensor import Tensor
 from toolkit.devices.dtypes import bfloat16, float16, float32, float64, int32, int64
+from toolkit.nn.checkpoints import load, save
 from toolkit.plans.strategy import parallelize
+from toolkit.program.recompute import recompute
+from toolkit.program.static import to_static
 from toolkit.sharding import Mesh, Partial, Replicate, Shard
+
+if _TYPE_CHECKING:
+    from toolkit import viz
 
 __all__ = [
     "Mesh",
     "Op",
     "Partial",
     "Replicate",
+    "SelectedRows",
     "Shard",
     "Tensor",
     "bfloat16",
@@ -29,13 +41,33 @@ __all__ = [
     "int32",
     "int64",
     "ledger",
+    "load",
     "nn",
     "no_grad",
     "ops",
     "parallelize",
+    "program",
+    "recompute",
     "rule",
+    "save",
     "seed",
     "shard",
     "sharding",
     "tensor",
+    "to_static",
+    "viz",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`tk.viz` loads on first use, because matplotlib is slow to import."""
+    if name == "viz":
+        return _import_module("toolkit.viz")
+    raise AttributeError(f"module 'toolkit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+_display.renderers.append(lambda value: _import_module("toolkit.viz.displays").bundle(value))

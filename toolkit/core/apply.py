@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
+from toolkit.comm import communicator
 from toolkit.core.call import Call
 from toolkit.core.creation import as_tensors
 from toolkit.core.op import Op
 from toolkit.core.planning import Plan, make_plan
+from toolkit.core.recording import recorder
 from toolkit.core.registry import provides
 from toolkit.core.reshard import move_once, spread
 from toolkit.core.tape import is_recorded, record
 from toolkit.core.tensor import Tensor
 from toolkit.devices.arrays import Array
 from toolkit.devices.dtypes import FLOATS
+from toolkit.devices.graph import capturing
 
 _MOST_PLANS_AN_OP = 512
+watcher: ContextVar[Callable[..., None] | None] = ContextVar("watcher", default=None)
+"""Called with the plan, inputs, attributes and local outputs of each op that runs. `check_rule` compares replicas."""
 
 
 @provides("apply")
@@ -67,13 +73,8 @@ def _place_inputs(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
 
 def execute(plan: Plan, inputs: Sequence[Any], attrs: dict[str, Any]) -> tuple[Any, ...]:
     """Run an op on inputs that are placed as its plan wants."""
-    op = plan.op
-    made = run_launchers(plan, inputs, attrs)
-    for name in op.mutates:
-        written = inputs[op.inputs.index(name)]
-        if written is not None:
-            written._version.writes += 1
-            written._reshards = None
+    op, tracing = plan.op, recorder.get()
+    made = [] if tracing else run_launchers(plan, inputs, attrs)
     version = inputs[0]._version if op.view else None
     outputs: list[Tensor | None] = []
     for index, (kind, spec) in enumerate(zip(plan.output_types, plan.placed.outputs, strict=True)):
@@ -82,6 +83,12 @@ def execute(plan: Plan, inputs: Sequence[Any], attrs: dict[str, Any]) -> tuple[A
         else:
             pieces = [made[run][index] for run in plan.output_runs[index]] if made else []
             outputs.append(Tensor(spec, kind.dtype, plan.device, pieces, version))
+    if tracing:
+        tracing.op(plan, inputs, attrs, outputs)
+    for name in op.mutates:
+        written = inputs[op.inputs.index(name)]
+        if written is not None:
+            written._note_write()
     return tuple(outputs)
 
 
@@ -101,6 +108,8 @@ def run_launchers(plan: Plan, inputs: Sequence[Any], attrs: dict[str, Any]) -> l
             op.launcher(device.family)(run.context, *arrays, *outputs, **attrs)
             may_have_failed |= run.context.reports_errors
         made.append(outputs)
-    if may_have_failed:
-        device.check_now()
+    if (may_have_failed or plan.has_idle_ranks) and not capturing.get():
+        communicator(plan.mesh).check_now(device)
+    if watch := watcher.get():
+        watch(plan, inputs, attrs, made)
     return made

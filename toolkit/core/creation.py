@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import zlib
 import functools
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 

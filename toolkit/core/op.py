@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import math
 from collections.abc import Callable, Sequence
@@ -97,7 +98,7 @@ class Op:
             flops,
             view,
         )
-        self._launchers = {"cuda": cuda, "cpu": cpu or (numpy and _numpy_launcher(self, numpy))}
+        self._launchers = {"cuda": cuda, "cpu": _replayable(cpu) or (numpy and _numpy_launcher(self, numpy))}
         self.plans: dict[Any, Any] = {}
         """What `apply` has worked out for each kind of call."""
         registry.ops[name] = self
@@ -147,6 +148,13 @@ def _names(argument: str, names: Sequence[str], allowed: Sequence[str] | None = 
     if allowed is not None and not set(found) <= set(allowed):
         raise ValueError(f"{argument}: got {found}, wanted names among {allowed}")
     return found
+
+
+def _replayable(launcher: Launcher | str | None) -> Launcher | str | None:
+    """A user's cpu launcher may compute in plain NumPy, so a graph replays the whole of it."""
+    if not callable(launcher) or getattr(launcher, "__module__", "").startswith("toolkit."):
+        return launcher
+    return lambda ctx, *arrays, **attrs: ctx.run(functools.partial(launcher, **attrs), ctx, *arrays)
 
 
 def _numpy_launcher(op: Op, function: Callable[..., Any]) -> Launcher:

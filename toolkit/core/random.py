@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -9,8 +11,9 @@ import numpy as np
 from toolkit.core.arguments import check_integer
 from toolkit.core.creation import tensor
 from toolkit.core.op import Op
+from toolkit.core.recording import recorder
+from toolkit.core.tape import setting
 from toolkit.core.tensor import Tensor
-from toolkit.devices.arrays import window
 from toolkit.devices.dtypes import int64
 from toolkit.sharding import einsum_rule
 
@@ -22,6 +25,8 @@ _states: dict[str, tuple[Tensor, Tensor]] = {}
 def seed(value: int) -> None:
     """Restart dropout's random bits and the initial values of layers. A process starts as after ``seed(0)``."""
     global _seed, _host_generator
+    if tracing := recorder.get():
+        tracing.refuse("calls tk.seed", "Call it outside")
     _seed = check_integer("seed", value, 0, 2**63 - 1)
     _host_generator = np.random.default_rng(_seed)
     for state, _ in _states.values():
@@ -34,7 +39,7 @@ def host_generator() -> np.random.Generator:
 
 
 def _advance(ctx: Any, state: Any, increment: Any, key: Any) -> None:
-    ctx.device.copy(window(key), window(state))
+    ctx.device.copy_whole(key, state)
     ctx.device.accumulate(state, increment)
 
 
@@ -54,6 +59,15 @@ def draw_key(device: str, fixed_seed: int | None = None) -> Tensor:
     """The (seed, call) pair for one random op. With `fixed_seed`, every call gets the same."""
     if fixed_seed is not None:
         return tensor([check_integer("seed", fixed_seed, -(2**63), 2**63 - 1), 0], int64, device)
+    return key_source.get()(device)
+
+
+def _next_key(device: str) -> Tensor:
     if device not in _states:
-        _states[device] = (tensor([_seed, 0], int64, device), tensor([0, 1], int64, device))
+        with setting(recorder, None):  # the state outlives any trace
+            _states[device] = (tensor([_seed, 0], int64, device), tensor([0, 1], int64, device))
     return random_key(*_states[device])
+
+
+key_source: ContextVar[Callable[[str], Tensor]] = ContextVar("key_source", default=_next_key)
+"""Where keys come from. Recomputation sets it, to hand out the keys of the first pass again."""

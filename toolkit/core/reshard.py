@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Sequence
 
 from toolkit.comm import communicator, ledger
+from toolkit.core.recording import recorder
 from toolkit.core.registry import provides
 from toolkit.core.tape import is_recorded, no_grad, phase, record
 from toolkit.core.tensor import Tensor
 from toolkit.sharding import Mesh, Partial, Replicate, Spec
 from toolkit.sharding.mesh import ONE_DEVICE
 from toolkit.sharding.placements import Placement
-from toolkit.sharding.reshard import plan_reshard
+from toolkit.sharding.reshard import Step, plan_reshard
 from toolkit.sharding.spec import replicated
 
 
@@ -27,12 +29,20 @@ def move(source: Tensor, target: Spec, op: str, reason: str) -> Tensor:
 
 def transfer(source: Tensor, target: Spec, cause: ledger.Cause) -> Tensor:
     """Run the steps of a reshard, off the tape."""
-    pieces = source._pieces
     for step in plan_reshard(source.spec, target):
-        if pieces:
-            pieces = communicator(target.mesh).run(step, source._device, pieces)
-        ledger.record(step, source.dtype.itemsize, cause)
-    return Tensor(target, source.dtype, source._device, pieces)
+        source = take_step(step, cause, source)
+    return source
+
+
+def take_step(step: Step, cause: ledger.Cause, source: Tensor) -> Tensor:
+    moved = Tensor(step.target, source.dtype, source._device, [])
+    if tracing := recorder.get():
+        tracing.reshard(step, cause, source, moved)
+        return moved
+    if source._pieces:
+        moved._pieces = communicator(step.target.mesh).run(step, source._device, source._pieces)
+    ledger.record(step, source.dtype.itemsize, cause)
+    return moved
 
 
 def _link(source: Tensor, moved: Tensor, op: str, reason: str) -> Tensor:
@@ -58,9 +68,11 @@ def _undone(grad: Spec, origin: Spec, target: Spec) -> Spec:
 
 def move_once(source: Tensor, target: Spec, op: str, reason: str) -> Tensor:
     """Like `move`, but later calls share the copy and its tape node for as long as `source` is unchanged."""
-    if source._reshards is None:
-        source._reshards = {}
-    writes, copy, find_node = source._reshards.get(target, (None, None, None))
+    if tracing := recorder.get():
+        copies = tracing.reshards_of(source)
+    else:
+        copies = source._reshards = source._reshards or {}
+    writes, copy, find_node = copies.get(target, (None, None, None))
     if writes != source._version.writes:
         copy, find_node = transfer(source, target, ledger.Cause(op, phase.get(), reason)), None
     moved = copy.detach()
@@ -69,17 +81,26 @@ def move_once(source: Tensor, target: Spec, op: str, reason: str) -> Tensor:
         node = (find_node and find_node()) or _link(source, moved, op, reason)._node
         node.reusable, moved._node, moved._requires_grad = True, node, True
         find_node = weakref.ref(node)
-    source._reshards[target] = (source._version.writes, copy, find_node)
+    copies[target] = (source._version.writes, copy, find_node)
     return moved
 
 
 def spread(source: Tensor, mesh: Mesh) -> Tensor:
     """A one-device tensor as a replicated one that shares its memory."""
-    ranks = len(communicator(mesh).ranks) if source._pieces else 0
-    pieces = list(source._pieces) * ranks
-    copies = Tensor(replicated(source.shape, mesh), source.dtype, source._device, pieces, source._version)
+    copies = _replicas_on(mesh, source)
     # The gradient stays on the mesh, where it can be added to others before anything is reduced.
     record("spread", [source], [copies], lambda grad: [grad])
+    return copies
+
+
+def _replicas_on(mesh: Mesh, source: Tensor) -> Tensor:
+    """The memory of a tensor that is whole on each of its devices, as a replicated tensor on `mesh`."""
+    copies = Tensor(replicated(source.shape, mesh), source.dtype, source._device, [], source._version)
+    if tracing := recorder.get():
+        name = "off_mesh" if mesh is ONE_DEVICE else "onto_mesh"
+        return tracing.call(name, functools.partial(_replicas_on, mesh), [source], copies)
+    if source._pieces:
+        copies._pieces = [source._pieces[0]] * len(communicator(mesh).ranks)
     return copies
 
 
@@ -97,7 +118,7 @@ def gather(source: Tensor, op: str = "numpy", reason: str = "the host reads the 
         return source.detach()
     with no_grad():
         whole = move(source, replicated(source.shape, source.spec.mesh), op, reason)
-    return Tensor(replicated(source.shape), source.dtype, source._device, whole._pieces[:1], whole._version)
+    return _replicas_on(ONE_DEVICE, whole)
 
 
 @provides("place_gradient")

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import heapq
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from toolkit.core.recording import recorder
 from toolkit.core.registry import functions, provides
 from toolkit.core.tensor import Tensor, clock
 
 grad_enabled: ContextVar[bool] = ContextVar("grad_enabled", default=True)
 phase: ContextVar[str] = ContextVar("phase", default="forward")
+retaining: ContextVar[bool] = ContextVar("retaining", default=False)
+"""Whether the backward pass in progress must leave saved values in place."""
+_PLACEMENT_NODES = ("reshard", "spread")
 
 
 @contextlib.contextmanager
@@ -39,11 +44,11 @@ class Node:
     def __init__(self, name: str, inputs: Sequence[Any], output_count: int, backward: Callable[..., Any]) -> None:
         self.name, self.output_count, self.time = name, output_count, next(clock)
         self.backward: Callable[..., Any] | None = backward
-        self.edges = [_edge(value) for value in inputs]
+        self.edges = [edge_of(value) for value in inputs]
         self.reusable = False  # true of a node that saves nothing, and that several forward passes may share
 
 
-def _edge(value: Tensor | None) -> Any:
+def edge_of(value: Tensor | None) -> Any:
     if value is None or not value._requires_grad:
         return None
     return value if value._node is None else (value._node, value._output_index)
@@ -77,27 +82,35 @@ class _Sum:
         return functools.reduce(operator.add, self._by_placement.values()) if self._by_placement else None
 
 
-def propagate(roots: Sequence[Tensor], grads: Sequence[Any], retain_graph: bool = False) -> list[tuple[Tensor, Any]]:
-    """Walk the tape back from `roots`, and return each leaf that is reached with its summed gradient."""
+def propagate(
+    roots: Sequence[Tensor], grads: Sequence[Any], retain_graph: bool = False, ends: Container[Node] = ()
+) -> list[tuple[Any, Any]]:
+    """Walk the tape back from `roots` to leaves and to the nodes in `ends`. Return each such edge with its gradient."""
     waiting: dict[Node, list[_Sum]] = {}
     latest_first: list[tuple[int, Node]] = []
-    leaves: dict[int, tuple[Tensor, _Sum]] = {}
+    reached: dict[Any, _Sum] = {}
 
     def send(edges: Sequence[Any], gradients: Sequence[Any]) -> None:
-        for edge, grad in zip(edges, gradients, strict=True):
+        # A queue, not recursion: a closure that calls itself is a cycle, and would keep the gradients alive.
+        queue = collections.deque(zip(edges, gradients, strict=True))
+        while queue:
+            edge, grad = queue.popleft()
             if edge is None or grad is None:
                 continue
-            if isinstance(edge, Tensor):
-                leaves.setdefault(id(edge), (edge, _Sum()))[1].add(grad)
+            if isinstance(edge, Tensor) or edge[0] in ends:
+                reached.setdefault(edge, _Sum()).add(grad)
                 continue
             node, index = edge
+            if node.name in _PLACEMENT_NODES and not isinstance(grad, Tensor):
+                queue.append((node.edges[0], grad))  # it stays sparse, and is placed when it reaches its table
+                continue
             if node not in waiting:
                 waiting[node] = [_Sum() for _ in range(node.output_count)]
                 heapq.heappush(latest_first, (-node.time, node))
             waiting[node][index].add(grad if isinstance(grad, Tensor) else grad.to_dense())
 
-    with no_grad(), setting(phase, "backward"):
-        send([_edge(root) for root in roots], grads)
+    with no_grad(), setting(phase, "backward"), setting(retaining, retain_graph):
+        send([edge_of(root) for root in roots], grads)
         while latest_first:
             node = heapq.heappop(latest_first)[1]
             if node.backward is None:
@@ -108,7 +121,7 @@ def propagate(roots: Sequence[Tensor], grads: Sequence[Any], retain_graph: bool 
             send(node.edges, node.backward(*(each.total() for each in waiting.pop(node))))
             if not retain_graph and not node.reusable:
                 node.backward = None
-        return [(leaf, each.total()) for leaf, each in leaves.values()]
+        return [(edge, each.total()) for edge, each in reached.items()]
 
 
 @provides("backward")
@@ -117,15 +130,14 @@ def backward(root: Tensor, grad: Any = None, retain_graph: bool = False) -> None
         raise RuntimeError("backward: this tensor depends on none that has requires_grad=True, or came from no_grad()")
     seed = _seed(root, grad)
     started, taken = next(clock), set()
-    gradients = propagate([root], [seed], retain_graph)
+    tracing = recorder.get()
+    gradients = propagate([root], [seed], retain_graph, tracing.outside_nodes if tracing else ())
+    if tracing and not all(isinstance(edge, Tensor) for edge, _ in gradients):
+        tracing.refuse("calls backward through ops that ran before it", "Detach its inputs, or call backward outside")
     with no_grad(), setting(phase, "backward"):
         while gradients:
             leaf, gradient = gradients.pop()
-            gradient = (
-                functions["place_gradient"](gradient, leaf)
-                if isinstance(gradient, Tensor)
-                else gradient.placed_like(leaf)
-            )
+            gradient = placed_like(leaf, gradient)
             if isinstance(gradient, Tensor) and isinstance(leaf.grad, Tensor):
                 functions["accumulate"](leaf.grad, gradient)
             elif leaf.grad is not None:
@@ -137,6 +149,10 @@ def backward(root: Tensor, grad: Any = None, retain_graph: bool = False) -> None
                 leaf.grad = gradient.clone() if is_shared else gradient
             else:
                 leaf.grad = gradient
+
+
+def placed_like(leaf: Tensor, gradient: Any) -> Any:
+    return functions["place_gradient"](gradient, leaf) if isinstance(gradient, Tensor) else gradient.placed_like(leaf)
 
 
 def _seed(root: Tensor, grad: Any) -> Tensor:

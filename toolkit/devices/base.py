@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ import numpy as np
 from toolkit.devices.arrays import Array, DeviceArray, Window, window
 from toolkit.devices.dtypes import int64
 from toolkit.devices.errors import RECORD_LENGTH, to_exception
+from toolkit.devices.graph import Calls, Graph, capturing, refuse_in_capture
+from toolkit.devices.pool import Pool
 
 
 class Device(ABC):
@@ -20,6 +23,7 @@ class Device(ABC):
     name: str
     family: str
     """Which of an op's launchers runs here: "cuda", "cpu" or "meta"."""
+    pool: Pool
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array: ...
@@ -48,6 +52,10 @@ class Device(ABC):
         self.fill(array, 0)
         return array
 
+    def copy_whole(self, target: Array, source: Array) -> None:
+        """Copy between two arrays of one shape and dtype."""
+        self.copy(window(target), window(source))
+
     def clone(self, source: Window) -> Array:
         """A new array with the contents of a window."""
         array = self.empty(source.shape, source.array.dtype)
@@ -55,11 +63,13 @@ class Device(ABC):
         return array
 
     def from_host(self, values: np.ndarray) -> Array:
+        refuse_in_capture("a copy from the host")
         array = self.empty(values.shape, values.dtype)
         self.upload(array, values)
         return array
 
     def to_host(self, array: Array) -> np.ndarray:
+        refuse_in_capture("a copy to the host")
         self.synchronize()
         return self.download(array)
 
@@ -70,6 +80,7 @@ class Device(ABC):
 
     def synchronize(self) -> None:
         """Wait for all work, and raise the error that a kernel reported, if any."""
+        refuse_in_capture("a synchronisation")
         record = self.download(self.errors)
         if record[0]:
             self.upload(self.errors, np.zeros_like(record))
@@ -78,6 +89,32 @@ class Device(ABC):
     def check_now(self) -> None:
         """Called after an op that can report an error. A device that would have to wait overrides it to do nothing."""
         self.synchronize()
+
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[Graph]:
+        """Note the block's kernel calls in a graph, and run none. The block may not wait for the device."""
+        refuse_in_capture("another capture")
+        _ = self.errors  # its first use uploads it
+        graph = Graph(self)
+        token = capturing.set(graph)
+        try:
+            yield graph
+        finally:
+            capturing.reset(token)
+        graph.cut()
+
+    def block_for_graph(self, nbytes: int) -> Any:
+        """A block for a graph's own pool, on loan from the device's. This serves pools of host memory."""
+        return self.pool.lend(nbytes, np.frombuffer, np.uint8, nbytes).data
+
+    def bundle(self, calls: Calls) -> Callable[[], None]:
+        """A function that makes these captured calls."""
+
+        def launch() -> None:
+            for function, args in calls:
+                function(*args)
+
+        return launch
 
     def __repr__(self) -> str:
         return f"<device {self.name}>"

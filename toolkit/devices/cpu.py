@@ -10,8 +10,9 @@ import numpy as np
 
 from toolkit.devices.arrays import Window
 from toolkit.devices.base import Device
+from toolkit.devices.graph import capturing
 from toolkit.devices.pool import ALIGNMENT, Pool
-from toolkit.devices.threads import run_in_parallel
+from toolkit.devices.threads import is_worth_threads, run_in_parallel
 
 
 def host_block(nbytes: int) -> memoryview:
@@ -49,7 +50,7 @@ class CpuDevice(Device):
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape)
-        return self.pool.lend(size * dtype.itemsize, np.frombuffer, dtype, size).reshape(shape)
+        return (capturing.get() or self).pool.lend(size * dtype.itemsize, np.frombuffer, dtype, size).reshape(shape)
 
     def upload(self, target: np.ndarray, values: np.ndarray) -> None:
         target[...] = values
@@ -59,11 +60,17 @@ class CpuDevice(Device):
 
     def run(self, kernel: Callable[..., Any], *args: Any) -> None:
         """Call a kernel once. Every piece of work on this device passes through here."""
-        kernel(*args)
+        if graph := capturing.get():
+            graph.add(kernel, args)
+        else:
+            kernel(*args)
 
     def parallel(self, kernel: Callable[..., None], count: int, *args: Any, cost: int) -> None:
         """Call ``kernel(start, stop, *args)`` over ``range(count)``; `cost` is the rough number of operations."""
-        self.run(run_in_parallel, kernel, count, args, cost)
+        if is_worth_threads(cost):
+            self.run(run_in_parallel, kernel, count, args, cost)
+        elif count:
+            self.run(kernel, 0, count, *args)
 
     def fill(self, array: np.ndarray, value: float) -> None:
         self.parallel(_fill_range, array.size, array.reshape(-1), value, cost=array.size)
@@ -73,6 +80,12 @@ class CpuDevice(Device):
         if size:
             into, out_of = (np.atleast_1d(_strided(part).squeeze()) for part in (target, source))
             self.parallel(_copy_range, len(into), into, out_of, cost=size)
+
+    def copy_whole(self, target: np.ndarray, source: np.ndarray) -> None:
+        if is_worth_threads(target.size):
+            super().copy_whole(target, source)
+        else:
+            self.run(np.copyto, target, source)
 
     def accumulate(self, target: np.ndarray, source: np.ndarray, reduce: str = "sum") -> None:
         combine = np.add if reduce == "sum" else np.maximum

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from numba.cuda.np.numpy_support import from_dtype
 from numba.cuda.typing.typeof import typeof, typeof_impl
 
 from toolkit.devices.arrays import DeviceArray, contiguous_strides
+from toolkit.devices.graph import Calls, capturing, refuse_in_capture
 from toolkit.devices.kernel_device import KernelDevice, kernel_dtype
 from toolkit.devices.pool import Pool
 from toolkit.machine import place_on_machine
@@ -34,7 +36,7 @@ class GpuMemory:
 
     def __init__(self, block: Any) -> None:
         self.block = block
-        self.pointer: int = block.__cuda_array_interface__["data"][0]
+        self.pointer: int = block.pointer if isinstance(block, GpuMemory) else block.__cuda_array_interface__["data"][0]
 
 
 @functools.cache
@@ -96,15 +98,17 @@ class CudaDevice(KernelDevice):
 
     def _allocate(self, nbytes: int) -> GpuMemory:
         self._enter()
-        return self.pool.lend(nbytes, GpuMemory)
+        return (capturing.get() or self).pool.lend(nbytes, GpuMemory)
 
     def upload(self, target: DeviceArray, values: np.ndarray) -> None:
+        refuse_in_capture("a copy from the host")
         host = np.ascontiguousarray(values)
         if host.size:
             checked(driver.cuMemcpyHtoDAsync(target.memory.pointer, host.ctypes.data, host.nbytes, self._enter()))
             self.stream.synchronize()
 
     def download(self, array: DeviceArray) -> np.ndarray:
+        refuse_in_capture("a copy to the host")
         host = np.empty(array.shape, array.dtype)
         if host.size:
             checked(driver.cuMemcpyDtoHAsync(host.ctypes.data, array.memory.pointer, host.nbytes, self._enter()))
@@ -122,13 +126,21 @@ class CudaDevice(KernelDevice):
     def check_now(self) -> None:
         """Errors surface at the next synchronisation; waiting after each op would stall the GPU."""
 
-    def _start(self, kernel: Any, grid: Any, block: Any, args: tuple[Any, ...], shared_bytes: int) -> None:
+    def block_for_graph(self, nbytes: int) -> GpuMemory:
+        return self.pool.lend(nbytes, GpuMemory)
+
+    def bundle(self, calls: Calls) -> Callable[[], None]:
+        from toolkit.devices.cuda_graph import CudaGraph
+
+        return CudaGraph(self, calls)
+
+    def _start(self, kernel: Any, grid: Any, block: Any, args: Any, shared_bytes: int, stream: Any = None) -> None:
         self._enter()
         if _Arguments not in kernel.extensions:
             kernel.extensions.append(_Arguments)
         if shared_bytes > _SHARED_BYTES_WITHOUT_ASKING:
             self._allow_shared_memory(kernel.compile(tuple(map(typeof, args))), shared_bytes)
-        kernel[grid, block, self.stream, shared_bytes](*args)
+        kernel[grid, block, self.stream if stream is None else stream, shared_bytes](*args)
 
     def _allow_shared_memory(self, compiled: Any, shared_bytes: int) -> None:
         if self._shared_limits.get(compiled, 0) < shared_bytes:

@@ -9,6 +9,7 @@ import numpy as np
 from toolkit import emulator
 from toolkit.devices.arrays import DeviceArray
 from toolkit.devices.cpu import host_block
+from toolkit.devices.graph import capturing, refuse_in_capture
 from toolkit.devices.kernel_device import KernelDevice, kernel_dtype
 from toolkit.devices.pool import Pool
 
@@ -34,15 +35,17 @@ class EmulatorDevice(KernelDevice):
         self.pool = Pool(host_block)
 
     def _allocate(self, nbytes: int) -> np.ndarray:
-        memory = self.pool.lend(nbytes, np.frombuffer, np.uint8, nbytes)
+        memory = (capturing.get() or self).pool.lend(nbytes, np.frombuffer, np.uint8, nbytes)
         # Fresh memory reads as NaN or -1, so a kernel that forgets to write an element cannot pass by luck.
         memory.fill(0xFF)
         return memory
 
     def upload(self, target: DeviceArray, values: np.ndarray) -> None:
+        refuse_in_capture("a copy from the host")
         _host_view(target, target.dtype)[...] = values
 
     def download(self, array: DeviceArray) -> np.ndarray:
+        refuse_in_capture("a copy to the host")
         return _host_view(array, array.dtype).copy()
 
     def _start(self, kernel: Any, grid: Any, block: Any, args: tuple[Any, ...], shared_bytes: int) -> None:

@@ -12,6 +12,7 @@ from toolkit.devices import cuda_copy
 from toolkit.devices.arrays import DeviceArray, Window
 from toolkit.devices.base import Device
 from toolkit.devices.dtypes import bfloat16
+from toolkit.devices.graph import capturing
 from toolkit.emulator.limits import check_launch
 
 Dimensions = int | tuple[int, ...]
@@ -54,7 +55,10 @@ class KernelDevice(Device):
         blocks, threads = _three(grid), _three(block)
         if 0 not in blocks:
             check_launch(blocks, threads, shared_bytes, self.compute_capability)
-            self._start(kernel, blocks, threads, args, shared_bytes)
+            if graph := capturing.get():
+                graph.add(self._start, (kernel, blocks, threads, args, shared_bytes))
+            else:
+                self._start(kernel, blocks, threads, args, shared_bytes)
 
     def fill(self, array: DeviceArray, value: float) -> None:
         cuda_copy.fill(self.launch, array, value)

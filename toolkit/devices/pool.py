@@ -25,7 +25,7 @@ class Pool:
     def __init__(self, allocate: Callable[[int], Any]) -> None:
         self._allocate = allocate
         self._idle: defaultdict[int, list[Any]] = defaultdict(list)
-        self._loans: dict[int, tuple[weakref.ref, Any, int]] = {}
+        self._loans: dict[int, tuple[weakref.ref, Any, int, Callable[..., Any], tuple[Any, ...]]] = {}
         self.bytes_in_use = 0
         self.peak_bytes = 0
 
@@ -39,14 +39,22 @@ class Pool:
             block = self._fresh_block(size)
         borrower = wrap(block, *args)
         reference = weakref.ref(borrower, self._take_back)
-        self._loans[id(reference)] = (reference, block, size)
+        self._loans[id(reference)] = (reference, block, size, wrap, args)
         self.bytes_in_use += size
         if self.bytes_in_use > self.peak_bytes:
             self.peak_bytes = self.bytes_in_use
         return borrower
 
+    def twin(self, borrower: Any) -> Any:
+        """An object like `borrower`, on the same block, whose life does not prolong the loan; a stranger as it is."""
+        for reference in weakref.getweakrefs(borrower):
+            if id(reference) in self._loans:
+                _, block, _, wrap, args = self._loans[id(reference)]
+                return wrap(block, *args)
+        return borrower
+
     def _take_back(self, reference: weakref.ref) -> None:
-        _, block, size = self._loans.pop(id(reference))
+        _, block, size, _, _ = self._loans.pop(id(reference))
         self.bytes_in_use -= size
         self._idle[size].append(block)
 

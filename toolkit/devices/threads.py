@@ -12,20 +12,15 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from toolkit.machine import thread_count
+
 # Waking a thread takes tens of microseconds; a range must hold about this many operations to be worth one.
 _LEAST_COST_OF_A_RANGE = 200_000
 # Long calls are cut finer than the thread count, so that a thread that is held up does not hold up the call.
 _COST_OF_AN_EXTRA_RANGE = 20_000_000
 _MOST_RANGES_A_THREAD = 8
 
-
-def _count_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    wanted = os.environ.get("NUMBA_NUM_THREADS", "")
-    return max(int(wanted), 1) if wanted.isdigit() else cores
-
-
-THREADS = _count_threads()
+THREADS = thread_count()
 _jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
 _workers: list[threading.Thread] = []
 
@@ -52,6 +47,10 @@ class _Job:
 def _serve(jobs: queue.SimpleQueue[_Job]) -> None:
     while True:
         jobs.get().work()
+
+
+def is_worth_threads(cost: int) -> bool:
+    return THREADS > 1 and cost >= 2 * _LEAST_COST_OF_A_RANGE
 
 
 def run_in_parallel(kernel: Callable[..., None], count: int, args: tuple[Any, ...], cost: int) -> None:

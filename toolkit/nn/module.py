@@ -11,6 +11,7 @@ from toolkit.core.creation import as_tensors
 from toolkit.core.reshard import move
 from toolkit.core.tape import no_grad
 from toolkit.core.tensor import Tensor
+from toolkit.program.static import unwrapped
 from toolkit.sharding import Mesh, Replicate, Spec
 from toolkit.sharding.placements import Placement
 
@@ -23,6 +24,7 @@ class Module:
     """
 
     training = True
+    _untraced = ()  # tells `to_static` that a trace may depend on any attribute
     _constraints: Mapping[str, tuple[Mesh, Mapping[int, Placement], str]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -36,9 +38,10 @@ class Module:
 
     def _children(self) -> Iterator[tuple[str, Module]]:
         for name, value in vars(self).items():
-            if isinstance(value, Module):
+            if isinstance(value := unwrapped(value), Module):
                 yield name, value
             elif isinstance(value, list | tuple):
+                value = list(map(unwrapped, value))
                 yield from ((f"{name}.{index}", each) for index, each in enumerate(value) if isinstance(each, Module))
 
     def _slots(self) -> Iterator[tuple[str, Module, str, Tensor]]:

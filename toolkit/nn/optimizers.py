@@ -20,6 +20,8 @@ from toolkit.ops.optimizers.op import adamw_op, count_step_op, sgd_op
 class Optimizer:
     """Holds the parameters, their state, and on the device the learning rate and the step count."""
 
+    _untraced = ("_lr",)  # a traced step reads the copy on the device
+
     def __init__(self, parameters: Iterable[Tensor], lr: float, state_names: tuple[str, ...]) -> None:
         self.parameters = (
             [] if isinstance(parameters, Tensor) else list({id(each): each for each in parameters}.values())

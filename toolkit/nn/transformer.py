@@ -17,6 +17,7 @@ from toolkit.nn.module import Module, on_device_of
 from toolkit.nn.moe import MoE, Routing
 from toolkit.ops.attention.op import packed_attention
 from toolkit.ops.matmul.op import contract
+from toolkit.program.recompute import recompute
 
 EMBEDDING_STD = 0.02
 
@@ -45,6 +46,8 @@ class TransformerConfig:
     """Whether the token table also gives the logits."""
     sparse_embeddings: bool = False
     """Whether the token lookup has a sparse gradient; a tied table's total is dense all the same."""
+    recompute: bool = False
+    """Whether each block saves only its input, and runs again in backward: see `tk.recompute`."""
 
     def __post_init__(self) -> None:
         check_sizes(vocabulary=self.vocabulary, context=self.context, width=self.width, layers=self.layers)
@@ -119,6 +122,12 @@ class Block(Module):
         return x + ops.dropout(update, self.dropout, self.training)
 
 
+def _block_with_routings(block: Block, x: Tensor, wants_routings: bool) -> tuple[Tensor, list[Routing]]:
+    """Routings come back as results, since a recomputed call may have no side effects."""
+    found: list[Routing] = []
+    return block(x, None, found if wants_routings else None), found
+
+
 class Transformer(Module):
     """Maps token ids [batch, length] to logits [batch, length, vocabulary]."""
 
@@ -147,7 +156,12 @@ class Transformer(Module):
         x = self._placed("embedded", self.tokens(self._placed("ids", ids))) + self._used("positions")[start:stop]
         x = ops.dropout(x, self.config.dropout, self.training)
         for block in self.blocks:
-            x = block(x, cache, routings)
+            if self.config.recompute and cache is None:
+                x, found = recompute(_block_with_routings)(block, x, routings is not None)
+                if routings is not None:
+                    routings += found
+            else:
+                x = block(x, cache, routings)
         if cache is not None:
             cache["length"] = stop
         table = (self.head or self.tokens)._used("weight")

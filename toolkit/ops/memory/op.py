@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ from toolkit.core.arguments import check_dtype, check_shape
 from toolkit.core.context import Context
 from toolkit.core.creation import from_pieces, host_values, shard, tensor
 from toolkit.core.op import Op, TensorType
+from toolkit.core.recording import recorder
 from toolkit.core.registry import provides
 from toolkit.core.reshard import gather, move
 from toolkit.core.tape import grad_enabled, no_grad
 from toolkit.core.tensor import Tensor
-from toolkit.devices.arrays import Array, window
+from toolkit.devices.arrays import Array
 from toolkit.devices.base import Device
 from toolkit.ops.memory import rules
 from toolkit.sharding import Spec
@@ -27,11 +29,11 @@ def _infer_write(target: TensorType, source: TensorType) -> tuple[()]:
 
 
 def _clone(ctx: Context, x: Array, out: Array) -> None:
-    ctx.device.copy(window(out), window(x))
+    ctx.device.copy_whole(out, x)
 
 
 def _assign(ctx: Context, target: Array, source: Array) -> None:
-    ctx.device.copy(window(target), window(source))
+    ctx.device.copy_whole(target, source)
 
 
 def _accumulate(ctx: Context, target: Array, source: Array) -> None:
@@ -60,6 +62,10 @@ provides("accumulate")(accumulate)
 @provides("full")
 def full(spec: Spec, value: float, dtype: np.dtype, device: Device) -> Tensor:
     """A tensor in which every piece holds `value`; where `spec` is partial, that is right for zero only."""
+    if tracing := recorder.get():
+        return tracing.call(
+            "full", functools.partial(full, spec, value, dtype, device), [], Tensor(spec, dtype, device, [])
+        )
 
     def piece(rank: int) -> Array:
         array = device.empty(spec.region(rank)[1], dtype)

@@ -1,0 +1,223 @@
+"""`to_static`: a function that is traced once for each kind of call, and then runs as one node of the tape."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+import types
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from toolkit.core.arguments import check_integer
+from toolkit.core.creation import host_values, tensor
+from toolkit.core.recording import recorder
+from toolkit.core.tape import grad_enabled, record, retaining
+from toolkit.core.tensor import Tensor
+from toolkit.devices import get_device
+from toolkit.program.graphs import GraphAttrs, GraphState
+from toolkit.program.guards import Guard
+from toolkit.program.recorder import TraceError
+from toolkit.program.run import require_any_grad, run_forward, run_program_grad
+from toolkit.program.scope import Scope
+from toolkit.program.trace import Trace, is_traced
+from toolkit.program.trees import Fixed, Layout, flatten, leaf_names, unflatten
+from toolkit.sharding.spec import replicated
+
+_DATA = (Tensor, np.ndarray)
+
+
+class Wrapper:
+    """Stands for a function, a method or a layer, and passes on what it is asked about attributes that it lacks."""
+
+    _untraced: tuple[str, ...] = ("name",)
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise TypeError(f"function: got {type(function).__name__}, wanted a function or a layer")
+        self.__wrapped__, self.__doc__ = function, function.__doc__
+        self.name = getattr(function, "__name__", type(function).__name__)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)  # type: ignore[arg-type]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") and name != "__name__":
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+
+def unwrapped(value: Any) -> Any:
+    """The layer or function behind `to_static` and `recompute`; anything else as it is."""
+    return unwrapped(value.__wrapped__) if isinstance(value, Wrapper) else value
+
+
+class StaticFunction(Wrapper):
+    """What `to_static` returns.
+
+    `cuda_graph_state` and `cuda_graph_dispatch_key` may be set between calls. `trace_count` counts the traces made.
+    """
+
+    _untraced = (
+        "name",
+        "_traces",
+        "_lock",
+        "_was_unstable",
+        "trace_count",
+        "cuda_graph_state",
+        "cuda_graph_dispatch_key",
+    )
+
+    def __init__(self, function: Callable[..., Any], cuda_graph: bool = False, max_traces: int = 16) -> None:
+        super().__init__(function)
+        if not isinstance(cuda_graph, bool):
+            raise TypeError(f"cuda_graph: got {cuda_graph!r}, wanted True or False")
+        self.max_traces = check_integer("max_traces", max_traces, least=1)
+        self.cuda_graph_state = GraphState.AUTO if cuda_graph else GraphState.DISABLE
+        self.cuda_graph_dispatch_key = 0
+        self.trace_count = 0
+        self._traces: list[tuple[Any, Trace]] = []
+        self._lock = threading.RLock()
+        self._was_unstable = False
+
+    @property
+    def traces(self) -> list[Trace]:
+        """The cached traces, the one last used first."""
+        return [trace for _, trace in self._traces]
+
+    def trace(self, *args: Any, **kwargs: Any) -> Trace:
+        """The programs for such a call. Nothing is run."""
+        return self._find(args, kwargs)[0]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if recorder.get():  # it becomes part of the enclosing trace
+            return self.__wrapped__(*args, **kwargs)
+        trace, data, grads = self._find(args, kwargs)
+        pairs = zip(data, trace.forward.inputs, strict=False)
+        x = [each if isinstance(each, Tensor) else tensor(each, device=value.device) for each, value in pairs] + grads
+        graph = GraphAttrs(self.cuda_graph_state, self.cuda_graph_dispatch_key)
+        scope = trace.scopes.take(graph.dispatch_key if graph.state else None)
+        wants_grad = any(trace.differentiable) and require_any_grad(x, trace.parameters)
+        outputs = run_forward(x, trace.parameters, scope, wants_grad, trace, graph)
+        if wants_grad:
+            tracked = [each if wanted else None for each, wanted in zip(outputs, trace.differentiable, strict=True)]
+            record(self.name, [*x, *trace.parameters], tracked, _AwaitedBackward(trace, scope, graph))
+        return trace.deliver(outputs, x)
+
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, list[Any], list[Tensor]]:
+        """The trace, the tensors and arrays among the arguments, and the gradients that the function reads."""
+        data: list[Any] = []
+        layout = flatten((args, kwargs), data, _DATA)
+        data = [each if isinstance(each, Tensor) else host_values(each, name="argument") for each in data]
+        key = (grad_enabled.get(), layout, *map(_kind, data))
+        with self._lock:
+            for index, (known, trace) in enumerate(self._traces):
+                if known == key and trace.guard.holds() and (grads := trace.incoming_grads(data)) is not None:
+                    self._traces.insert(0, self._traces.pop(index))
+                    return trace, data, grads
+            trace = self._make_trace(layout, data)
+            if self._is_stable(trace):
+                self._traces = [(key, trace), *self._traces[: self.max_traces - 1]]
+            return trace, data, trace.incoming_grads(data) or []
+
+    def _make_trace(self, layout: Layout, data: list[Any]) -> Trace:
+        args, kwargs = unflatten(layout, iter(data))
+        named = {**dict(zip(_parameter_names(self.__wrapped__, len(args)), args, strict=True)), **kwargs}
+        fixed = [(name, each) for name, value in named.items() for each in _fixed_parts(flatten(value, [], _DATA))]
+        roots = [("", self.__wrapped__), *fixed]
+        guard = Guard(roots)
+        # As in an op call, arrays go to the device of the tensors that they meet.
+        tensors = [each for each in (*data, *guard.tensors) if isinstance(each, Tensor)]
+        device = tensors[0]._device if tensors else get_device()
+        examples = [
+            each if isinstance(each, Tensor) else Tensor(replicated(each.shape), each.dtype, device, [])
+            for each in data
+        ]
+        names = leaf_names(flatten(named, [], _DATA), "")
+        self.trace_count += 1
+        trace = Trace(
+            self.name, functools.partial(self._call_with, layout), list(zip(names, examples, strict=True)), guard
+        )
+        if not guard.holds():
+            for kept, name in Guard(roots).tensors.items():
+                if is_traced(kept) and kept not in guard.tensors:
+                    raise TraceError(
+                        f"{self.name} stores a tensor in {name}; return it, or write it in place with copy_"
+                    )
+        return trace
+
+    def _call_with(self, layout: Layout, stand_ins: list[Tensor]) -> Any:
+        args, kwargs = unflatten(layout, iter(stand_ins))
+        result = self.__wrapped__(*args, **kwargs)
+        after: list[Any] = []
+        if flatten((args, kwargs), after, _DATA) != layout or list(map(id, after)) != list(map(id, stand_ins)):
+            raise TraceError(f"{self.name} changes a list, dict or record that it was given; return the new values")
+        return result
+
+    def _is_stable(self, trace: Trace) -> bool:
+        """A program cannot change Python state, so a call that does is traced afresh each time."""
+        is_stable = trace.guard.holds()
+        if not is_stable and self._was_unstable:
+            changed = ", ".join(trace.guard.changes())
+            warnings.warn(f"{self.name} changes {changed} when it runs, so it is traced on every call", stacklevel=4)
+        self._was_unstable = not is_stable
+        return is_stable
+
+    def __repr__(self) -> str:
+        return f"<to_static({self.name}): {len(self._traces)} traces>"
+
+
+class _AwaitedBackward:
+    """The backward of a traced call's tape node. It frees the scope if it is dropped without having run."""
+
+    def __init__(self, trace: Trace, scope: Scope, graph: GraphAttrs) -> None:
+        self._trace, self._graph = trace, graph
+        self._scope: Scope | None = scope
+
+    def __call__(self, *out_grad: Any) -> list[Any]:
+        scope, retain = self._scope, retaining.get()
+        if scope is None:
+            raise RuntimeError(f"backward: the values that {self._trace.name} saved were freed by a failed backward")
+        self._scope = scope if retain else None
+        x_grad, params_grad = run_program_grad(out_grad, scope, self._trace, self._graph, retain_graph=retain)
+        return x_grad + params_grad
+
+    def __del__(self) -> None:
+        if self._scope is not None:
+            self._scope._release()
+
+
+def to_static(function: Callable[..., Any] | None = None, *, cuda_graph: bool = False, max_traces: int = 16) -> Any:
+    """Trace a function or a layer into programs that stand in for it. Also a decorator, with or without options.
+
+    A call is traced again when its shapes, dtypes, placements or other arguments differ, or the Python state that it
+    can reach has changed; the latest `max_traces` are kept. NumPy arguments become tensors.
+    With `cuda_graph`, the first call warms up, the second captures a graph, and later ones replay it.
+    """
+    if function is None:
+        return functools.partial(to_static, cuda_graph=cuda_graph, max_traces=max_traces)
+    return StaticFunction(function, cuda_graph, max_traces)
+
+
+def _kind(data: Any) -> tuple[Any, ...]:
+    if isinstance(data, Tensor):
+        return data.spec, data.dtype, data._device, data._requires_grad, data._node is None
+    return data.shape, data.dtype
+
+
+def _fixed_parts(layout: Layout) -> Sequence[Any]:
+    if layout is None or type(layout) is Fixed:
+        return [] if layout is None else [layout.value]
+    return [part for child in layout[2] for part in _fixed_parts(child)]
+
+
+def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    except (TypeError, ValueError):
+        parameters = {}.values()
+    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return [*names, *(f"argument{index}" for index in range(len(names), count))][:count]

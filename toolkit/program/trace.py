@@ -1,0 +1,189 @@
+"""`Trace`: the forward and backward programs of one kind of call."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from toolkit.core.tape import Node, edge_of, grad_enabled, no_grad, phase, placed_like, propagate, setting
+from toolkit.core.tensor import Tensor
+from toolkit.devices import get_device
+from toolkit.program.guards import Guard
+from toolkit.program.program import Program, Step, Value, present
+from toolkit.program.recorder import Recorder, Symbol, TraceError
+from toolkit.program.scope import ScopePool
+from toolkit.program.trees import Layout, flatten, leaf_names, unflatten
+from toolkit.sharding import Spec
+
+_program_ids = itertools.count()
+
+
+class Backward(NamedTuple):
+    program: Program
+    layout: Layout
+    """Makes of the program's outputs a gradient, or None, for each input and then each parameter."""
+    constants: dict[str, Tensor]
+    """What it reads besides the forward program's parameters."""
+
+
+class Trace:
+    """What `to_static` knows of a call: the header's `prog_attrs`.
+
+    `forward` and `backward` are `Program`s; `backward` is None if no output takes a gradient. `parameters` holds the
+    tensors for `forward.parameters`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[[list[Tensor]], Any],
+        arguments: Sequence[tuple[str, Tensor]],
+        guard: Guard,
+    ) -> None:
+        self.name, self.guard, self.program_id = name, guard, next(_program_ids)
+        self.scopes = ScopePool()
+        self._recorder = recorder = Recorder(name, guard.tensors)
+        self._backwards: dict[tuple[Spec | None, ...], Backward] = {}
+        self._tracing = threading.Lock()
+        with recorder.active():
+            stand_ins = [self._argument(*each) for each in arguments]
+            self._results: list[Tensor] = []
+            result = function(stand_ins)
+            self.layout = flatten((result, list(recorder.grads_written.values())), self._results)
+            outputs = tuple(map(recorder.value_of, self._results))
+        self.output_names = leaf_names(flatten(result, []), "output")
+
+        # An owner of a gradient is a captured tensor, or an argument by its position.
+        position = {stand_in: index for index, stand_in in enumerate(stand_ins)}
+        self.grads_read = [
+            (position.get(owner, owner), layout, [(part.spec, part.dtype) for part in parts])
+            for owner, layout, parts in recorder.grads_read
+        ]
+        self.grads_written: list[Any] = [position.get(owner, owner) for owner in recorder.grads_written]
+        recorder.arguments.clear()
+
+        self.parameters = list(recorder.captured.values())
+        self._sources: list[Any] = [*stand_ins, *[None] * (len(recorder.inputs) - len(stand_ins)), *self.parameters]
+        self.differentiable = [
+            index < len(self.output_names) and self._leads_back(each) for index, each in enumerate(self._results)
+        ]
+        self.forward = Program(
+            f"{name} forward", tuple(recorder.inputs), tuple(recorder.captured), tuple(recorder.steps), outputs
+        )
+        self._reshards = recorder.reshards
+        self.backward: Program | None = None
+        if any(self.differentiable):
+            self._add_backward()
+
+    def _argument(self, name: str, real: Tensor) -> Tensor:
+        stand_in = self._recorder.stand_in(name, real, real._device)
+        stand_in._requires_grad = real._requires_grad
+        if real._node is not None:
+            stand_in._node = Node(name, [], 1, lambda grad: [])
+            self._recorder.outside_nodes.add(stand_in._node)
+        self._recorder.arguments[stand_in] = real
+        return stand_in
+
+    @staticmethod
+    def _leads_back(result: Tensor) -> bool:
+        """False too of a loss on which the function has called `backward` itself."""
+        return grad_enabled.get() and result._requires_grad and (result._node is None or bool(result._node.backward))
+
+    @property
+    def usual_grad_specs(self) -> tuple[Spec | None, ...]:
+        """How `backward` wants the output gradients placed."""
+        outputs = zip(self.forward.outputs, self.differentiable, strict=True)
+        return tuple(value.spec.reduced() if wanted else None for value, wanted in outputs)
+
+    def _add_backward(self) -> None:
+        try:
+            self.backward = self.backward_for(self.usual_grad_specs).program
+        except TraceError:
+            raise
+        except RuntimeError:
+            # Such as an op that has no backward. As in eager code, that is an error only once backward is called.
+            return
+        parameters = set(self.forward.parameters)
+        saved = (*self.backward.restored, *(value for value in self.backward.parameters if value in parameters))
+        self.forward = dataclasses.replace(self.forward, saved=saved)
+
+    def backward_for(self, grad_specs: tuple[Spec | None, ...]) -> Backward:
+        """The backward program for output gradients that are placed so, or absent.
+
+        Tracing each case keeps the result, and the collectives, those of the eager call.
+        """
+        with self._tracing:
+            if grad_specs not in self._backwards:
+                with self._recorder.active(), no_grad(), setting(phase, "backward"):
+                    self._backwards[grad_specs] = self._trace_backward(grad_specs)
+            return self._backwards[grad_specs]
+
+    def _trace_backward(self, grad_specs: tuple[Spec | None, ...]) -> Backward:
+        recorder = self._recorder
+        recorder.steps, recorder.inputs = [], []
+        recorder.reshards = {source: dict(copies) for source, copies in self._reshards.items()}
+        roots, grads = [], []
+        for name, result, value, spec in zip(
+            self.output_names, self._results, self.forward.outputs, grad_specs, strict=False
+        ):
+            if spec is not None:
+                roots.append(result)
+                grads.append(
+                    recorder.stand_in(f"{name}.grad", dataclasses.replace(value, spec=spec), get_device(value.device))
+                )
+        reached = dict(propagate(roots, grads, retain_graph=True, ends=recorder.outside_nodes))
+        found = [reached.pop(edge_of(source), None) for source in self._sources]
+        for index in reversed(range(len(found))):
+            if found[index] is not None and self._sources[index]._node is None:
+                found[index] = placed_like(self._sources[index], found[index])
+        results: list[Tensor] = []
+        layout = flatten(found, results)
+        outputs = tuple(map(recorder.value_of, results))
+
+        read = _read_from_outside(recorder.inputs, recorder.steps, outputs)
+        parameters = tuple(value for value in read if value in recorder.captured)
+        restored = tuple(value for value in read if value not in recorder.captured)
+        program = Program(
+            f"{self.name} backward", tuple(recorder.inputs), parameters, tuple(recorder.steps), outputs, (), restored
+        )
+        known = set(self.forward.parameters)
+        return Backward(
+            program, layout, {value.name: recorder.captured[value] for value in parameters if value not in known}
+        )
+
+    def incoming_grads(self, arguments: Sequence[Any]) -> list[Tensor] | None:
+        """The parts of the gradients that the function reads, or None if they are not as when it was traced."""
+        found: list[Tensor] = []
+        for owner, layout, kinds in self.grads_read:
+            grad = arguments[owner] if type(owner) is int else owner
+            parts: list[Tensor] = []
+            if (
+                flatten(getattr(grad, "_grad", None), parts) != layout
+                or [(part.spec, part.dtype) for part in parts] != kinds
+            ):
+                return None
+            found += parts
+        return found
+
+    def deliver(self, outputs: Sequence[Tensor], arguments: Sequence[Tensor]) -> Any:
+        """Set the gradients that the function set, and return what it returned."""
+        result, grads = unflatten(self.layout, iter(outputs))
+        for owner, grad in zip(self.grads_written, grads, strict=True):
+            (arguments[owner] if type(owner) is int else owner)._grad = grad
+        return result
+
+    def __repr__(self) -> str:
+        return "\n\n".join(repr(program) for program in (self.forward, self.backward) if program is not None)
+
+
+def _read_from_outside(inputs: Sequence[Value], steps: Sequence[Step], outputs: Sequence[Value]) -> list[Value]:
+    made = {*inputs, *(value for step in steps for value in step.outputs)}
+    read = [*(value for step in steps for value in present(step.inputs)), *outputs]
+    return [value for value in dict.fromkeys(read) if value not in made]
+
+
+def is_traced(tensor: Tensor) -> bool:
+    return isinstance(tensor._pieces, Symbol)
