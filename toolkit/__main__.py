@@ -12,6 +12,7 @@ from pathlib import Path
 from toolkit.demo.doctor import run_doctor
 from toolkit.demo.run import STEPS, STEPS_ON_EMULATOR, Demo
 from toolkit.demo.training import MESH_AXES
+from toolkit.machine import started_as_ranks
 from toolkit.sharding import Mesh
 
 MOST_DEVICES = 64
@@ -63,8 +64,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # the sample may hold what this terminal cannot encode
     if options.command == "doctor":
         return run_doctor()
+    comm = "mpi" if started_as_ranks() else "local"
     try:
-        demo = Demo(options.device, Mesh(options.mesh), options.steps, options.text, options.out)
+        demo = Demo(options.device, Mesh(options.mesh, comm), options.steps, options.text, options.out)
     except (ValueError, RuntimeError) as error:
         print(f"python -m toolkit demo: error: {error}", file=sys.stderr)
         return 2

@@ -6,10 +6,20 @@ import functools
 
 from toolkit.comm.base import Communicator
 from toolkit.comm.in_process import InProcess
+from toolkit.comm.job import end_job_on_error
+from toolkit.comm.mpi import Mpi
+from toolkit.machine import started_as_ranks
 from toolkit.sharding import Mesh
 
 
 @functools.cache
 def communicator(mesh: Mesh) -> Communicator:
     """What carries out collectives on this mesh."""
-    return InProcess(mesh)
+    return Mpi(mesh) if mesh.comm == "mpi" else InProcess(mesh)
+
+
+Mesh._join_job = staticmethod(lambda mesh: communicator(mesh).ranks)
+
+# A rank can fail before it has made its mesh, while the others already wait for it.
+if started_as_ranks():
+    end_job_on_error()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from toolkit.devices.arrays import Array, Window, window
 from toolkit.devices.base import Device
@@ -11,14 +12,19 @@ from toolkit.sharding import Mesh, Partial, Spec
 from toolkit.sharding.reshard import Step
 
 
+def overlap_slices(held: Spec, holder: int, wanted: Spec, wanter: int) -> tuple[slice, ...]:
+    """The index, in `holder`'s piece, of what also lies in the block of `wanter` under another Spec."""
+    found = []
+    for own, other in zip(held.slices(holder), wanted.slices(wanter), strict=True):
+        start = max(own.start, other.start)
+        found.append(slice(start - own.start, max(min(own.stop, other.stop), start) - own.start))
+    return tuple(found)
+
+
 def overlap(array: Array, held: Spec, holder: int, wanted: Spec, wanter: int) -> Window:
-    """The part of `holder`'s array that also lies in the block of `wanter` under another Spec."""
-    (own_start, own_shape), (other_start, other_shape) = held.region(holder), wanted.region(wanter)
-    start, shape = [], []
-    for own, own_size, other, other_size in zip(own_start, own_shape, other_start, other_shape, strict=True):
-        start.append(max(other - own, 0))
-        shape.append(max(min(own + own_size, other + other_size) - max(own, other), 0))
-    return window(array, start, shape)
+    """That part of `holder`'s array."""
+    index = overlap_slices(held, holder, wanted, wanter)
+    return window(array, [each.start for each in index], [each.stop - each.start for each in index])
 
 
 class Communicator(ABC):
@@ -49,6 +55,18 @@ class Communicator(ABC):
             return device.clone(overlap(held[rank], step.source, rank, step.target, rank))
 
         return self.each_distinct(step.target, keep)
+
+    def share(self, doing: str, values: list[Any]) -> list[Any]:
+        """From a small Python value for each of `ranks`, one for each rank of the mesh."""
+        return values
+
+    def barrier(self) -> None:
+        """Wait until every rank is here."""
+        self.share("waits for the other ranks", [None] * len(self.ranks))
+
+    def check_now(self, device: Device) -> None:
+        """After an op that can report a bad value: if one rank's kernel did, every rank raises."""
+        device.check_now()
 
     @abstractmethod
     def exchange(self, step: Step, device: Device, held: dict[int, Array]) -> list[Array]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +13,10 @@ from toolkit.comm import communicator
 from toolkit.core.context import Context
 from toolkit.core.op import Op, TensorType
 from toolkit.devices.base import Device
-from toolkit.sharding import Replicate, Spec
+from toolkit.sharding import Mesh, Replicate, Spec
 from toolkit.sharding.mesh import ONE_DEVICE
-from toolkit.sharding.rules import EinsumRule, RuleResult, Shapes, Specs, mesh_of
+from toolkit.sharding.result import RuleResult, explained
+from toolkit.sharding.rules import EinsumRule, Shapes, Specs, mesh_of
 from toolkit.sharding.spec import Shape, replicated
 
 
@@ -40,6 +42,16 @@ class Plan:
     output_runs: tuple[tuple[int, ...], ...]
     """For each output and each rank, the run that makes its piece. Replicas name the same one."""
 
+    @functools.cached_property
+    def mesh(self) -> Mesh:
+        return mesh_of(self.placed.inputs)
+
+    @functools.cached_property
+    def has_idle_ranks(self) -> bool:
+        """Whether an MPI rank may skip the launcher, and so not learn that the op reports errors."""
+        specs = filter(None, (*self.placed.inputs, *self.placed.outputs))
+        return self.mesh.comm == "mpi" and any(spec.has_empty_shard for spec in specs)
+
 
 def ask_rule(op: Op, rule: Any, given: Specs, output_shapes: Shapes, attrs: dict[str, Any]) -> RuleResult:
     """Where `rule` wants the inputs, and where it says that the outputs then are."""
@@ -47,15 +59,15 @@ def ask_rule(op: Op, rule: Any, given: Specs, output_shapes: Shapes, attrs: dict
     if mesh is ONE_DEVICE or rule is None:
         inputs = tuple(spec and replicated(spec.shape, mesh) for spec in given)
         outputs = tuple(None if shape is None else replicated(shape, mesh) for shape in output_shapes)
-        return RuleResult(inputs, outputs, tuple(given), "", ("the op has no sharding rule",) * len(given))
+        return explained(inputs, outputs, given, "the op has no sharding rule").named(op.name, op.arguments)
     if isinstance(rule, EinsumRule):
-        return rule.place(given, output_shapes, attrs)
+        return rule.place(given, output_shapes, attrs).named(op.name, op.arguments)
     inputs, outputs = (tuple(side) for side in rule(*given, **attrs))
     shapes = [spec and spec.shape for spec in (*inputs, *outputs)]
     wanted = [*(spec and spec.shape for spec in given), *output_shapes]
     if shapes != wanted:
         raise ValueError(f"{op.name}: its rule gave Specs of shapes {shapes}, wanted {wanted}")
-    return RuleResult(inputs, outputs, tuple(given), "", ("the op's rule asks for it",) * len(given))
+    return explained(inputs, outputs, given, "the op's rule asks for it").named(op.name, op.arguments)
 
 
 def make_plan(op: Op, inputs: Sequence[tuple[Spec, np.dtype, Device] | None], attrs: dict[str, Any], rule: Any) -> Plan:

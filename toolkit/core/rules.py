@@ -23,6 +23,8 @@ class OpRule:
         """Where the inputs must be moved, and where the outputs then are."""
         given = self._padded(inputs, self.op.inputs)
         mesh_of(given)
+        if isinstance(self.op.rule, EinsumRule):
+            attrs = self.op.rule.settle(given, attrs)
         types = [
             None if spec is None else TensorType(spec.shape, int32 if name in self.op.integer_inputs else float32)
             for name, spec in zip(self.op.inputs, given, strict=True)
@@ -34,9 +36,8 @@ class OpRule:
         """Placements for the inputs that give outputs placed as nearly like `outputs` as the op allows."""
         if not isinstance(self.op.rule, EinsumRule):
             raise TypeError(f"{self.op.name}: only an einsum_rule can be reversed, and its rule is {self.op.rule!r}")
-        return self.op.rule.reverse(
-            self._padded(inputs, self.op.inputs), self._padded(outputs, self.op.outputs), **attrs
-        )
+        padded = self._padded(inputs, self.op.inputs), self._padded(outputs, self.op.outputs)
+        return self.op.rule.reverse(*padded, **attrs).named(self.op.name, self.op.arguments)
 
     def grad(self, *inputs: Spec | None, **attrs: Any) -> RuleResult:
         """The forward rule of the op's gradient op."""

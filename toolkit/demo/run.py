@@ -39,6 +39,7 @@ class Demo:
 
     def __init__(self, device: str | None, mesh: tk.Mesh, steps: int | None, path: Path | None, out: Path) -> None:
         self.device, self.mesh, self.out = get_device(device).name, mesh, out
+        self.speaks = 0 in mesh.local_ranks  # under MPI, every rank computes and only the first reports
         self.is_emulated = self.device == "emulator"
         self.steps = steps or (STEPS_ON_EMULATOR if self.is_emulated else STEPS)
         self.source = path.name if path else "Newton's Opticks"
@@ -50,18 +51,16 @@ class Demo:
             raise ValueError(f"cannot write to the folder {out}: {error.strerror}") from error
 
     def say(self, message: object = "") -> None:
-        print(message, flush=True)
+        if self.speaks:
+            print(message, flush=True)
 
     def run(self) -> int:
         """The exit status: 1 if a comparison failed or the loss is not finite."""
         model = build_model(self.device, self.mesh)
         size = sum(parameter.size for parameter in model.parameters())
-        self.say(
-            f"Model: {CONFIG.layers} layers, width {CONFIG.width}, top-{CONFIG.k} of {CONFIG.experts} experts, {size:,} parameters"
-        )
-        self.say(
-            f"Text:  {self.source}, {len(self.training_text):,} bytes to train on and {len(self.held_out_text):,} held out"
-        )
+        experts = f"top-{CONFIG.k} of {CONFIG.experts} experts"
+        self.say(f"Model: {CONFIG.layers} layers, width {CONFIG.width}, {experts}, {size:,} parameters")
+        self.say(f"Text:  {self.source}, {len(self.training_text):,} bytes and {len(self.held_out_text):,} held out")
         self.say(f"Where: {self.mesh} on {self.device}")
         self.say("Compiling kernels that are not cached yet; the first run takes a few minutes longer.")
 
@@ -78,7 +77,8 @@ class Demo:
     def _train(self, model: tk.nn.Transformer, batches: Iterator[agreement.Batch]) -> Training:
         optimizer = tk.nn.AdamW(model.parameters(), betas=(0.9, 0.99))
         losses, times = [], [time.perf_counter()]
-        for step in (progress := tqdm(range(self.steps), desc="Training", unit="step", mininterval=0.5)):
+        progress = tqdm(range(self.steps), desc="Training", unit="step", mininterval=0.5, disable=not self.speaks)
+        for step in progress:
             optimizer.lr = learning_rate(step, self.steps)
             routings: list[tk.nn.Routing] = []
             with tk.ledger() as collectives:
@@ -138,5 +138,6 @@ class Demo:
         tk.viz.loss_curve(training.losses, marks=marks, ax=panels["loss"])
         tk.viz.holdings(model, ax=panels["holdings"])
         tk.viz.expert_load(training.routings, ax=panels["load"])
-        figure.savefig(self.out / "demo.png", dpi=110)
+        if self.speaks:
+            figure.savefig(self.out / "demo.png", dpi=110)
         self.say(f"\nFigure: {self.out / 'demo.png'}")

@@ -2,7 +2,6 @@
 
 import contextvars
 import ctypes
-import os
 import threading
 
 import numpy as np
@@ -11,19 +10,12 @@ from toolkit.emulator.faults import kernel_error
 from toolkit.emulator.layout import Status
 from toolkit.emulator.printing import print_lanes
 from toolkit.emulator.worker import Job, Worker
+from toolkit.machine import thread_count
 
 # Fuel is roughly warp instructions. A short launch ends before other threads are worth starting,
 # and a long one returns to Python often enough for Ctrl-C.
 FUEL_ALONE = 100_000
 FUEL = 500_000
-
-
-def thread_count() -> int:
-    """NUMBA_NUM_THREADS, or else the cores that this process may use."""
-    setting = os.environ.get("NUMBA_NUM_THREADS", "")
-    if setting.isdigit():
-        return max(int(setting), 1)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def execute(job: Job) -> np.ndarray | None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar
 
 
 class Mesh:
@@ -12,6 +13,8 @@ class Mesh:
 
     With ``comm="local"`` this process holds every shard. With ``comm="mpi"`` each MPI rank holds its own.
     """
+
+    _join_job: ClassVar[Callable[[Mesh], Sequence[int]]]  # filled by `toolkit.comm`, which this package may not import
 
     def __init__(self, axes: Mapping[str, int], comm: str = "local") -> None:
         if not isinstance(axes, Mapping) or not axes:
@@ -29,6 +32,9 @@ class Mesh:
         self.size = math.prod(self.shape)
         self.comm = comm
         self._key = (self.axis_names, self.shape, comm)
+        self._hash = hash(self._key)
+        self.local_ranks: Sequence[int] = Mesh._join_job(self) if comm == "mpi" else range(self.size)
+        """The ranks whose pieces this process holds: all of them, or under MPI its own."""
 
     def dim(self, axis: int | str) -> int:
         """The position of a mesh axis that is given by name or by position."""
@@ -58,7 +64,7 @@ class Mesh:
         return isinstance(other, Mesh) and self._key == other._key
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return self._hash
 
     def __repr__(self) -> str:
         comm = "" if self.comm == "local" else f", comm={self.comm!r}"

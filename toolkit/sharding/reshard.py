@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from toolkit.sharding.placements import Partial, Placement, Replicate, Shard
-from toolkit.sharding.spec import Spec, piece_bounds, split_bounds
+from toolkit.sharding.spec import Spec, piece_bounds, piece_runs
 
 _KINDS = {
     (Replicate, Shard): "slice",
@@ -59,20 +59,32 @@ class Step:
         whole = self.source.placed(self.dim, Replicate())
         devices = whole.mesh.shape[self.dim]
         axes = [spec.placements[self.dim].axis for spec in (self.source, self.target)]  # type: ignore[union-attr]
-
-        def lengths(axis: int) -> list[int]:
-            outer = split_bounds(whole.shape[axis], [whole.mesh.shape[dim] for dim in whole.splits[axis]])
-            return [sum(piece_bounds(size, devices, index)[1] for _, size in outer) for index in range(devices)]
-
         rest = math.prod(size for axis, size in enumerate(whole.shape) if axis not in axes)
-        return rest * sum(old * new for old, new in zip(*map(lengths, axes), strict=True))
+        return rest * sum(
+            old_times * new_times * _crossings(old, new, devices)
+            for (old, old_times), (new, new_times) in itertools.product(*map(whole.shard_lengths, axes))
+        )
+
+
+def _crossings(first: int, second: int, devices: int) -> int:
+    """The sum, over devices, of the product of a device's pieces of two lengths."""
+    runs = piece_runs(first, devices), piece_runs(second, devices)
+    edges = sorted({0, *(edge for each in runs for edge in itertools.accumulate(times for _, times in each))})
+    return sum(
+        (stop - start) * piece_bounds(first, devices, start)[1] * piece_bounds(second, devices, start)[1]
+        for start, stop in itertools.pairwise(edges)
+    )
 
 
 @functools.lru_cache(maxsize=4096)
 def plan_reshard(source: Spec, target: Spec) -> tuple[Step, ...]:
-    """The steps that send the fewest elements; among those, the fewest collectives. Found by Dijkstra's search."""
+    """The steps that send the fewest elements; among those, the fewest collectives. Found by Dijkstra's search.
+
+    A mesh axis that is placed alike at both ends takes no part, unless its split is nested in one that changes.
+    """
     if (source.shape, source.mesh) != (target.shape, target.mesh):
         raise ValueError(f"target: got shape {target.shape} on {target.mesh}, wanted {source.shape} on {source.mesh}")
+    movable = _movable_dims(source, target)
     tie_break = itertools.count()
     queue: list[tuple[tuple[int, int, int], int, Spec, tuple[Step, ...]]] = [((0, 0, 0), 0, source, ())]
     settled = set()
@@ -83,19 +95,31 @@ def plan_reshard(source: Spec, target: Spec) -> tuple[Step, ...]:
         if spec in settled:
             continue
         settled.add(spec)
-        for step in _steps_from(spec, target):
+        for step in _steps_from(spec, target, movable):
             cost = (elements + step.elements_sent, collectives + step.communicates, length + 1)
             heapq.heappush(queue, (cost, next(tie_break), step.target, (*steps, step)))
 
 
-def _steps_from(spec: Spec, target: Spec) -> Iterator[Step]:
+def _movable_dims(source: Spec, target: Spec) -> list[int]:
+    movable: list[int] = []
+    for dim, (old, new) in enumerate(zip(source.placements, target.placements, strict=True)):
+        in_the_way = isinstance(old, Shard) and any(
+            old in (source.placements[outer], target.placements[outer]) for outer in movable
+        )
+        if old != new or in_the_way:
+            movable.append(dim)
+    return movable
+
+
+def _steps_from(spec: Spec, target: Spec, movable: list[int]) -> Iterator[Step]:
+    sizes = spec.mesh.shape
+
     # Splits nest in mesh order, so only the innermost split of a tensor axis can be added or undone.
     def innermost(dim: int, placement: Placement) -> bool:
-        return not isinstance(placement, Shard) or dim >= max(spec.splits[placement.axis], default=-1)
+        inner = spec.splits[placement.axis] if isinstance(placement, Shard) and sizes[dim] > 1 else ()
+        return all(other <= dim or sizes[other] == 1 for other in inner)
 
-    # Mesh axes before the first difference stay as they are; later ones may have to make way.
-    first = next(dim for dim in range(spec.mesh.ndim) if spec.placements[dim] != target.placements[dim])
-    for dim in range(first, spec.mesh.ndim):
+    for dim in movable:
         old = spec.placements[dim]
         choices = [target.placements[dim], Replicate(), *map(Shard, range(spec.ndim))]
         for new in dict.fromkeys(choices):

@@ -2,33 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from toolkit.sharding.mesh import Mesh
 from toolkit.sharding.notation import WHOLE, Notation
 from toolkit.sharding.placements import Partial, Placement, Replicate, Shard
+from toolkit.sharding.result import RuleResult
 from toolkit.sharding.spec import Shape, Spec
 
 Specs = Sequence[Spec | None]
 Shapes = Sequence[Shape | None]
-
-
-@dataclass(frozen=True)
-class RuleResult:
-    """A rule's answer. It unpacks as ``inputs, outputs``: where the inputs must be, and where the outputs then are."""
-
-    inputs: tuple[Spec | None, ...]
-    outputs: tuple[Spec | None, ...]
-    given: tuple[Spec | None, ...]
-    """The inputs as they came."""
-    notation: str
-    reasons: tuple[str, ...]
-    """For each input, why it must move; empty if it need not."""
-
-    def __iter__(self) -> Iterator[list[Any]]:
-        return iter((list(self.inputs), list(self.outputs)))
 
 
 class EinsumRule:
@@ -36,6 +20,10 @@ class EinsumRule:
 
     def __init__(self, describe: Callable[..., Notation]) -> None:
         self.describe = describe
+
+    def settle(self, inputs: Specs, attrs: Mapping[str, Any]) -> dict[str, Any]:
+        """The attributes that shapes are inferred from. A rule overrides this if one depends on the placements."""
+        return dict(attrs)
 
     def forward(self, *inputs: Spec | None, **attrs: Any) -> RuleResult:
         """Place the inputs and the outputs, taking the outputs' sizes from their letters."""

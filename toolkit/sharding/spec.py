@@ -29,6 +29,25 @@ def split_bounds(length: int, counts: Iterable[int]) -> list[tuple[int, int]]:
     return bounds
 
 
+def piece_runs(length: int, pieces: int) -> list[tuple[int, int]]:
+    """The pieces' lengths in order, as pairs of a length and how many have it: the cost ignores `pieces`."""
+    full = -(-length // pieces)
+    count, rest = divmod(length, full) if full else (0, 0)
+    runs = [(full, count), (rest, int(rest > 0)), (0, pieces - count - (rest > 0))]
+    return [run for run in runs if run[1]]
+
+
+def same_cuts(first: tuple[int, int], second: tuple[int, int], counts: Sequence[int]) -> bool:
+    """Whether two axes, each a length and the size of one of its items, are cut at the same places by `counts`."""
+    if not counts:
+        return first[0] * first[1] == second[0] * second[1]
+    runs = piece_runs(first[0], counts[0]), piece_runs(second[0], counts[0])
+    return len(runs[0]) == len(runs[1]) and all(
+        repeats == other_repeats and same_cuts((length, first[1]), (other_length, second[1]), counts[1:])
+        for (length, repeats), (other_length, other_repeats) in zip(*runs, strict=True)
+    )
+
+
 class Spec:
     """A global shape and how it lies on a mesh.
 
@@ -73,20 +92,10 @@ class Spec:
         _check_mesh(mesh)
         if not isinstance(placements, Sequence) or len(placements) != mesh.ndim:
             raise ValueError(f"placements: got {placements!r}, wanted a list with one for each axis of {mesh}")
-        checked: list[Placement] = []
         for placement in placements:
             if not isinstance(placement, Placement):
                 raise TypeError(f"placements: got {placement!r}, wanted Shard(axis), Replicate() or Partial()")
-            if isinstance(placement, Shard):
-                if not -len(shape) <= placement.axis < len(shape):
-                    raise ValueError(f"placements: got {placement}, wanted an axis of shape {tuple(shape)}")
-                placement = Shard(int(placement.axis) % len(shape))
-            checked.append(placement)
-        if len({placement for placement in checked if isinstance(placement, Partial)}) > 1:
-            raise ValueError(f"placements: got {checked}, wanted partial sums or partial maxima but not both")
-        spec = cls.__new__(cls)
-        spec._set(shape, mesh, checked)
-        return spec
+        return _spec(tuple(shape), mesh, tuple(placements))
 
     def _set(self, shape: Sequence[int], mesh: Mesh, placements: Sequence[Placement]) -> None:
         if not all(isinstance(size, numbers.Integral) and size >= 0 for size in shape):
@@ -95,9 +104,9 @@ class Spec:
         self.mesh = mesh
         self.placements = tuple(placements)
         # For each tensor axis, the mesh axes that split it, outermost first.
+        split_axes = [placement.axis if isinstance(placement, Shard) else None for placement in placements]
         self.splits = tuple(
-            tuple(dim for dim, placement in enumerate(placements) if placement == Shard(axis))
-            for axis in range(len(shape))
+            tuple(dim for dim, split in enumerate(split_axes) if split == axis) for axis in range(len(shape))
         )
         self._hash = hash((self.shape, mesh, self.placements))
 
@@ -118,10 +127,21 @@ class Spec:
         """How the partial mesh axes combine: "sum" or "max"."""
         return "max" if Partial("max") in self.placements else "sum"
 
+    @property
+    def has_empty_shard(self) -> bool:
+        return any(length == 0 for axis in range(self.ndim) for length, _ in self.shard_lengths(axis))
+
+    def shard_lengths(self, axis: int) -> list[tuple[int, int]]:
+        """Pairs of a length that shards have on a tensor axis, and how many have it."""
+        runs = [(self.shape[axis], 1)]
+        for dim in self.splits[axis]:
+            count = self.mesh.shape[dim]
+            runs = [(size, times * more) for length, times in runs for size, more in piece_runs(length, count)]
+        return runs
+
     def placed(self, dim: int, placement: Placement) -> Spec:
         """This Spec with another placement on one mesh axis."""
-        placements = (*self.placements[:dim], placement, *self.placements[dim + 1 :])
-        return Spec.from_placements(self.shape, self.mesh, placements)
+        return _spec(self.shape, self.mesh, (*self.placements[:dim], placement, *self.placements[dim + 1 :]))
 
     def reduced(self) -> Spec:
         """This Spec with every partial mesh axis replicated."""
@@ -171,6 +191,20 @@ class Spec:
 
     def __repr__(self) -> str:
         return f"Spec({self})"
+
+
+@functools.lru_cache(maxsize=16384)
+def _spec(shape: Shape, mesh: Mesh, placements: tuple[Placement, ...]) -> Spec:
+    checked: list[Placement] = []
+    for placement in placements:
+        if isinstance(placement, Shard) and not -len(shape) <= placement.axis < len(shape):
+            raise ValueError(f"placements: got {placement}, wanted an axis of shape {shape}")
+        checked.append(Shard(int(placement.axis) % len(shape)) if isinstance(placement, Shard) else placement)
+    if len({placement for placement in checked if isinstance(placement, Partial)}) > 1:
+        raise ValueError(f"placements: got {checked}, wanted partial sums or partial maxima but not both")
+    spec = Spec.__new__(Spec)
+    spec._set(shape, mesh, checked)
+    return spec
 
 
 @functools.lru_cache(maxsize=4096)

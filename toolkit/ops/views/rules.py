@@ -8,7 +8,7 @@ from typing import Any
 
 from toolkit.sharding import Shard, Spec, einsum_rule
 from toolkit.sharding.notation import WHOLE, Notation, axis_letters
-from toolkit.sharding.spec import Shape, split_bounds
+from toolkit.sharding.spec import Shape, same_cuts
 
 Ranges = tuple[range, ...]
 
@@ -31,10 +31,10 @@ def reshape(x: Spec, *, shape: Shape) -> Notation:
 
     def veto(letter: str, counts: tuple[int, ...]) -> str | None:
         before, after = (
-            [size * math.prod(sizes[axis + 1 :]) for _, size in split_bounds(sizes[axis], counts)]
+            (sizes[axis], math.prod(sizes[axis + 1 :]))
             for sizes, axis in zip((x.shape, shape), pairs[letter], strict=True)
         )
-        return None if before == after else "shard boundaries differ in the new shape"
+        return None if same_cuts(before, after, counts) else "shard boundaries differ in the new shape"
 
     return Notation(f"{''.join(old)}->{''.join(new)}", linear=(0,), reduce=x.reduce, veto=veto)
 

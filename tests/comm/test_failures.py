@@ -1,0 +1,87 @@
+"""A job in which one rank fails must end, and show why. Rank 0 is waiting in an all-reduce each time."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.comm.ranks import ROOT, needs_mpi, run_ranks
+from toolkit import machine
+
+SCRIPT = """
+import os, signal, sys
+import toolkit as tk
+is_rank_one = os.environ["PMI_RANK"] == "1"
+if is_rank_one:
+    {early}
+mesh = tk.Mesh(dict(a=2), comm="mpi")
+x = tk.from_local([1.0, 2.0], mesh, [tk.Partial()], device="cpu")
+if is_rank_one:
+    {late}
+print("the sum is", x.item())
+"""
+RAISE = "raise KeyError('no such batch')"
+
+
+@needs_mpi
+@pytest.mark.parametrize(
+    ("early", "late", "shown"),
+    [
+        ("pass", RAISE, ["rank 1 of 2 failed", "KeyError: 'no such batch'"]),
+        (RAISE, "pass", ["a rank failed", "KeyError: 'no such batch'"]),
+        ("pass", "os.kill(os.getpid(), signal.SIGKILL)", ["signal 9"]),
+        pytest.param("pass", "sys.exit(0)", ["rank 1 has ended, so it cannot join"], marks=pytest.mark.slow),
+    ],
+    ids=["raises", "raises before its mesh", "is killed", "exits"],
+)
+def test_the_job_ends_when_a_rank(early, late, shown):
+    status, output = run_ranks(2, "-c", SCRIPT.format(early=early, late=late))
+    assert status != 0
+    assert "the sum is" not in output
+    assert all(text in output for text in shown), output
+
+
+@needs_mpi
+def test_a_failure_under_pytest_pairs_with_no_later_collective(tmp_path):
+    tests = """
+        import pytest
+        import toolkit as tk
+        mesh = tk.Mesh(dict(a=2), comm="mpi")
+        x = tk.from_local([1.0, 2.0], mesh, [tk.Partial()], device="cpu")
+
+        @pytest.mark.parametrize("fails", [True, False])
+        def test_sum(fails):
+            if fails and 1 in mesh.local_ranks:
+                raise KeyError("no such " + "batch")
+            assert x.item() == 3
+    """
+    (tmp_path / "test_job.py").write_text(textwrap.dedent(tests))
+    status, output = run_ranks(2, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--rootdir", tmp_path, tmp_path)
+    assert status != 0
+    assert output.count("2 failed") == 2, output
+    assert all(text in output for text in ["KeyError: 'no such batch'", "disagree", "rank 1 has ended"]), output
+
+
+def test_without_mpi4py_the_error_says_what_to_install():
+    script = "import sys; sys.modules['mpi4py'] = None; import toolkit as tk; tk.Mesh({'a': 1}, comm='mpi')"
+    result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert "pip install 'numba-mesh-toolkit[mpi]'" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("variables", "bound_to", "place", "threads"),
+    [
+        ({}, 16, None, 16),
+        ({"MPI_LOCALRANKID": "3", "MPI_LOCALNRANKS": "4"}, 16, (3, 4), 4),
+        ({"MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "32"}, 16, (0, 32), 1),
+        ({"OMPI_COMM_WORLD_LOCAL_RANK": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, 8, (1, 2), 8),
+        ({"SLURM_LOCALID": "2", "SLURM_STEP_TASKS_PER_NODE": "4(x2)"}, 2, (2, 4), 2),
+        ({"MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "4", "NUMBA_NUM_THREADS": "6"}, 16, (0, 4), 6),
+    ],
+)
+def test_ranks_on_a_machine_of_sixteen_cores(monkeypatch, variables, bound_to, place, threads):
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(16 if process else bound_to), raising=False)
+    assert (machine.place_on_machine(), machine.thread_count()) == (place, threads)

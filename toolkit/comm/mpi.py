@@ -1,0 +1,100 @@
+"""Collectives for a mesh with one MPI rank for each device. Data is staged through the host."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from toolkit.comm.base import Communicator, overlap_slices
+from toolkit.comm.job import job
+from toolkit.devices.arrays import Array
+from toolkit.devices.base import Device
+from toolkit.devices.dtypes import INDICES, float32, float64
+from toolkit.sharding import Mesh
+from toolkit.sharding.reshard import Step
+
+
+class Mpi(Communicator):
+    def __init__(self, mesh: Mesh) -> None:
+        self.job = job()
+        if self.job.size != mesh.size:
+            raise ValueError(
+                f"mesh: got {mesh}, which has {mesh.size} devices, in a job of {self.job.size}; "
+                f"wanted one rank for each device, so start it with mpiexec -n {mesh.size}"
+            )
+        super().__init__(mesh, [self.job.rank])
+        self._along: dict[int, Any] = {}
+
+    def check_now(self, device: Device) -> None:
+        self.job.agree("looks for a kernel's error", device.check_now)
+
+    def share(self, doing: str, values: list[Any]) -> list[Any]:
+        return self.job.share(doing, values[0])
+
+    def exchange(self, step: Step, device: Device, held: dict[int, Array]) -> list[Array]:
+        piece = held[self.job.rank]
+        result = device.empty(step.target.region(self.job.rank)[1], piece.dtype)
+        self._exchange_into(step, device, piece, result)
+        return [result]
+
+    def _exchange_into(self, step: Step, device: Device, piece: Array, result: Array) -> None:
+        doing = f"{step.kind} of {piece.dtype} {step.source} to {step.target} on {self.mesh}"
+        self.job.agree(doing, device.synchronize)
+        rank, members = self.job.rank, self.mesh.group(self.job.rank, step.dim)
+        if step.dim not in self._along:
+            self._along[step.dim] = self.job.world.Split(color=members[0], key=rank)
+        group, on_host = self._along[step.dim], isinstance(piece, np.ndarray)
+        own = piece if on_host else device.download(piece)
+        received = result if on_host else np.empty(result.shape, result.dtype)
+        # Views of what goes to each member, and of where each member's part lands.
+        outgoing = [own[*overlap_slices(step.source, rank, step.target, member), ...] for member in members]
+        incoming = [received[*overlap_slices(step.target, rank, step.source, member), ...] for member in members]
+        if step.kind in ("all_reduce", "reduce_scatter"):
+            _reduce(group, step, own, outgoing, received)
+        else:
+            _move(group, step, own, outgoing, incoming)
+        if not on_host:
+            device.upload(result, received)
+
+
+def _reduce(group: Any, step: Step, own: np.ndarray, outgoing: list[np.ndarray], received: np.ndarray) -> None:
+    carrier, operation = _reduction(own.dtype, step.source.reduce)
+    into = received.reshape(-1).view(carrier)
+    if step.kind == "all_reduce":
+        group.Allreduce(own.reshape(-1).view(carrier), into, operation)
+    else:
+        group.Reduce_scatter(_packed(outgoing).view(carrier), into, [part.size for part in outgoing], operation)
+
+
+def _move(group: Any, step: Step, own: np.ndarray, outgoing: list[np.ndarray], incoming: list[np.ndarray]) -> None:
+    bits = f"u{own.itemsize}"
+    counts = [math.prod(part.shape) for part in incoming]
+    arrived = np.empty(sum(counts), bits)
+    if step.kind == "all_gather":
+        group.Allgatherv(own.reshape(-1).view(bits), [arrived, counts])
+    else:
+        group.Alltoallv([_packed(outgoing).view(bits), [part.size for part in outgoing]], [arrived, counts])
+    for part, flat in zip(incoming, np.split(arrived, np.cumsum(counts)[:-1]), strict=True):
+        part[...] = flat.view(own.dtype).reshape(part.shape)
+
+
+def _packed(parts: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([part.reshape(-1) for part in parts])
+
+
+@functools.cache
+def _reduction(dtype: np.dtype, reduce: str) -> tuple[np.dtype, Any]:
+    """The type that MPI carries, and how it combines. MPI has no 16-bit floats, and its max may drop a NaN."""
+    mpi = job().MPI
+    if reduce == "sum" and dtype in (float32, float64, *INDICES):
+        return dtype, mpi.SUM
+
+    def combine(source: Any, target: Any, datatype: Any) -> None:
+        total = np.frombuffer(target, dtype)
+        with np.errstate(all="ignore"):
+            (np.add if reduce == "sum" else np.maximum)(np.frombuffer(source, dtype), total, out=total)
+
+    return np.dtype(f"u{dtype.itemsize}"), mpi.Op.Create(combine, commute=True)
