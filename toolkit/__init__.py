@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from toolkit import display as _display
 from toolkit import emulator, nn, ops, program, sharding
+from toolkit.checks.gradients import check_grad
+from toolkit.checks.rules import check_rule
 from toolkit.comm.ledger import ledger
 from toolkit.core import apply as _apply  # noqa: F401  (registers itself)
 from toolkit.core.creation import from_local, shard, tensor
@@ -33,6 +35,8 @@ __all__ = [
     "Shard",
     "Tensor",
     "bfloat16",
+    "check_grad",
+    "check_rule",
     "emulator",
     "float16",
     "float32",
