@@ -7,6 +7,7 @@ from typing import Any
 
 from toolkit.core.creation import as_tensors
 from toolkit.core.planning import Plan
+from toolkit.core.selected_rows import SelectedRows
 from toolkit.core.tensor import Tensor
 from toolkit.sharding import Spec
 
@@ -68,7 +69,7 @@ class Call:
         if grad is None or not wanted:
             return None
         if not isinstance(grad, Tensor):
-            if hasattr(grad, "to_dense"):
+            if isinstance(grad, SelectedRows):
                 return grad
             grad = as_tensors(grad)[0].to(self._plan.device.name)
         if grad.shape != kind.shape:

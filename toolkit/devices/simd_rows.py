@@ -1,0 +1,45 @@
+"""Whole-row writes for `cpu` kernels that only move memory. A kernel that uses them ends with `simd.fence()`."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from toolkit.devices import simd
+from toolkit.devices.cpu_jit import inline
+
+_LEAST_STREAMED_BYTES = 8 << 20
+_LINE_BYTES = 64
+
+
+def is_streamed(out: np.ndarray) -> bool:
+    """Whether to write past the caches: `out` is too large for them, and its rows are whole cache lines."""
+    return out.nbytes >= _LEAST_STREAMED_BYTES and out.shape[-1] * out.itemsize % _LINE_BYTES == 0
+
+
+@inline
+def put(out, row, column, values, streams):
+    """Write a vector into a matrix, up to the end of the row."""
+    width = out.shape[1]
+    if streams:
+        simd.stream(out, row * width + column, values)
+    else:
+        simd.store_part(out, row * width + column, width - column, values)
+
+
+@inline
+def take(source, row, column):
+    """Read a vector from a matrix, with zeros past the end of the row."""
+    width = source.shape[1]
+    return simd.load_part(source, row * width + column, width - column, 0)
+
+
+@inline
+def zero_row(out, row, streams):
+    for column in range(0, out.shape[1], simd.lanes(out)):
+        put(out, row, column, simd.full(out, 0), streams)
+
+
+@inline
+def copy_row(out, row, source, source_row, streams):
+    for column in range(0, out.shape[1], simd.lanes(out)):
+        put(out, row, column, take(source, source_row, column), streams)

@@ -1,0 +1,1 @@
+"""The auxiliary loss that spreads tokens evenly over the experts."""

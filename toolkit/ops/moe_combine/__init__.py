@@ -1,0 +1,1 @@
+"""Brings the experts' outputs back to their tokens, as a weighted sum."""

@@ -1,0 +1,126 @@
+"""The kernels go in token order, so a token's own row comes from memory once however large k is."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from toolkit.core.context import Context
+from toolkit.core.widen import in_float32
+from toolkit.devices import simd
+from toolkit.devices.cpu_jit import inline, kernel, report
+from toolkit.devices.simd_rows import is_streamed, put, take, zero_row
+from toolkit.ops.moe_combine import slots as addressing
+from toolkit.ops.moe_combine.slots import BAD_ROW, NO_ROW, REPEATED_ROW, Slots, as_rows, slots_of
+
+is_dropped, local_row = inline(addressing.is_dropped), inline(addressing.local_row)
+
+
+@kernel
+def locate_rows(errors, rows, used, weights, scatter_index, slots, first_token):
+    """Find each pair's row in this shard, and mark it in `used` if its weight is not zero."""
+    for token in range(rows.shape[0]):
+        for choice in range(rows.shape[1]):
+            named, weight = scatter_index[choice, token], weights[token, choice]
+            row = NO_ROW if is_dropped(named, weight) else local_row(named, slots)
+            if row == NO_ROW and (named != 0 or weight != 0):
+                report(errors, BAD_ROW, named, first_token + token, slots.experts * slots.total)
+            if used.size and row != NO_ROW and weight != 0:
+                if used[row]:
+                    report(errors, REPEATED_ROW, named, 0, 0)
+                used[row] = 1
+            rows[token, choice] = row
+
+
+def locate(
+    ctx: Context, weights: np.ndarray, scatter_index: np.ndarray, slots: Slots, used: np.ndarray | None = None
+) -> np.ndarray:
+    """[tokens, k]: each pair's local row, or NO_ROW."""
+    rows, marks = ctx.empty(weights.shape, np.int32), np.empty(0, np.int32) if used is None else used
+    ctx.run(locate_rows, ctx.errors, rows, marks, weights, scatter_index, slots, ctx.offset("combine_weights")[0])
+    return rows
+
+
+@kernel
+def zero_unused_rows(start, stop, buffer, used, streams):
+    # Each expert's unused rows come last, so every range has a like share of them.
+    for row in range(start, stop):
+        if not used[row]:
+            zero_row(buffer, row, streams)
+    simd.fence()
+
+
+def zero_unused(ctx: Context, buffer: np.ndarray, used: np.ndarray) -> None:
+    ctx.parallel(zero_unused_rows, used.size, buffer, used, is_streamed(buffer), cost=buffer.size // 4)
+
+
+@kernel
+def gather_rows(start, stop, out, buffer, rows, weights, streams):
+    """Sum each token's rows, weighted unless `weights` is None. Two rows at a time keep two streams in flight."""
+    k, real = rows.shape[1], out.dtype.type
+    for token in range(start, stop):
+        waiting, waiting_weight, is_first = NO_ROW, real(0), True
+        for choice in range(k + 1):
+            row, weight = NO_ROW, real(1)
+            if choice < k:
+                row = rows[token, choice]
+                if weights is not None:
+                    weight = real(weights[token, choice])
+                if row == NO_ROW or weight == 0:
+                    continue
+                if waiting == NO_ROW:
+                    waiting, waiting_weight = row, weight
+                    continue
+            elif waiting == NO_ROW:
+                break
+            for column in range(0, out.shape[1], simd.lanes(out)):
+                total = waiting_weight * take(buffer, waiting, column)
+                if row != NO_ROW:
+                    total += weight * take(buffer, row, column)
+                if not is_first:
+                    total += take(out, token, column)
+                put(out, token, column, total, streams and choice >= k - 1)
+            waiting, is_first = NO_ROW, False
+        if is_first:
+            zero_row(out, token, streams)
+    simd.fence()
+
+
+def gather(ctx: Context, out: np.ndarray, buffer: np.ndarray, rows: np.ndarray, weights: np.ndarray | None) -> None:
+    args = (out, as_rows(buffer), rows, weights, is_streamed(out))
+    ctx.parallel(gather_rows, len(out), *args, cost=out.size * (1 + rows.shape[1]))
+
+
+@kernel
+def combine_backward(start, stop, y_grad, weights_grad, y, weights, rows, out_grad, streams):
+    """y_grad[row] = weight * out_grad[token], and weight_grad = dot(out_grad[token], y[row]), in one pass."""
+    for token in range(start, stop):
+        for choice in range(rows.shape[1]):
+            row, weight, dots = rows[token, choice], weights[token, choice], simd.full(y, 0)
+            if row != NO_ROW:
+                for column in range(0, y.shape[1], simd.lanes(y)):
+                    grads = take(out_grad, token, column)
+                    dots += grads * take(y, row, column)
+                    if weight != 0:
+                        put(y_grad, row, column, weight * grads, streams)
+            weights_grad[token, choice] = simd.sum_lanes(dots)
+    simd.fence()
+
+
+@in_float32
+def forward(
+    ctx: Context, y: np.ndarray, weights: np.ndarray, scatter_index: np.ndarray, out: np.ndarray, **attrs: Any
+) -> None:
+    gather(ctx, out, y, locate(ctx, weights, scatter_index, slots_of(ctx, "y", y)), weights)
+
+
+@in_float32
+def backward(ctx: Context, *arrays: np.ndarray, **attrs: Any) -> None:
+    y, weights, scatter_index, out_grad, y_grad, weights_grad = arrays
+    slots, y, y_grad = slots_of(ctx, "y", y), as_rows(y), as_rows(y_grad)
+    used = ctx.zeros(y.shape[:1], np.int32)
+    rows = locate(ctx, weights, scatter_index, slots, used)
+    zero_unused(ctx, y_grad, used)
+    args = (y_grad, weights_grad, y, weights, rows, out_grad, is_streamed(y_grad))
+    ctx.parallel(combine_backward, len(rows), *args, cost=3 * rows.size * y.shape[1])

@@ -1,0 +1,123 @@
+"""Sorting the ids makes each row's terms a *span* of the sorted order, so each row is summed and written once."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from toolkit.core.context import Context
+from toolkit.core.selected_rows import EMPTY
+from toolkit.core.widen import convert
+from toolkit.devices import simd
+from toolkit.devices.cpu_jit import inline, kernel, report
+from toolkit.devices.dtypes import HALVES
+from toolkit.devices.simd_rows import copy_row, is_streamed, put, take, zero_row
+from toolkit.ops.selected_rows.ids import BAD_ID, Section, is_bad, row_in, selected_section, shard_section
+from toolkit.ops.sorting.cpu import sort_keys
+
+TERMS = 8
+"""The rows that are read side by side and summed in a register."""
+BAND, STRIPES = 16, 64
+"""A task is every 64th band of 16 output rows, since the rows that have terms often lie together."""
+_is_bad, _row_in = inline(is_bad), inline(row_in)
+
+
+@kernel
+def find_rows(errors, rows, ids, section, otherwise):
+    for index in range(ids.size):
+        if _is_bad(ids[index], section):
+            report(errors, BAD_ID, ids[index], section.height, 0)
+        row = _row_in(ids[index], section)
+        rows[index] = otherwise if row == EMPTY else row
+
+
+def checked_rows(ctx: Context, ids: np.ndarray, section: Section, otherwise: int = EMPTY) -> np.ndarray:
+    """Each id's row in the section, flat."""
+    rows = ctx.empty((ids.size,), np.int32)
+    ctx.run(find_rows, ctx.errors, rows, ids.reshape(-1), section, otherwise)
+    return rows
+
+
+@kernel
+def mark_spans(spans, rows, keys, held):
+    """A span is stored at its row or, given `rows`, in the next free slot."""
+    slot = -1
+    for place, key in enumerate(keys):
+        if key == held:
+            break
+        if place == 0 or key != keys[place - 1]:
+            if rows is None:
+                slot = key
+            else:
+                slot += 1
+                rows[slot] = key
+            spans[slot, 0] = place
+        spans[slot, 1] = place + 1
+
+
+@inline
+def sum_span(out, slot, value, order, begin, end, streams):
+    for first in range(begin, end, TERMS):
+        for column in range(0, out.shape[1], simd.lanes(out)):
+            total = take(value, order[first], column)
+            for place in range(first + 1, min(first + TERMS, end)):
+                total += take(value, order[np.uint64(place)], column)
+            if first > begin:
+                total += take(out, slot, column)
+            put(out, slot, column, total, streams and end - begin <= TERMS)
+
+
+@kernel
+def sum_spans(start, stop, out, spans, value, order, streams):
+    for stripe in range(start, stop):
+        for band in range(stripe * BAND, len(out), STRIPES * BAND):
+            for slot in range(band, min(band + BAND, len(out))):
+                begin, end = spans[slot, 0], spans[slot, 1]
+                if end == begin:
+                    zero_row(out, slot, streams)
+                elif end == begin + 1:
+                    copy_row(out, slot, value, order[begin], streams)
+                else:
+                    sum_span(out, slot, value, order, begin, end, streams)
+    simd.fence()
+
+
+def widened(ctx: Context, array: np.ndarray) -> np.ndarray:
+    """`array`, or a float32 copy if it has 16 bits. For launchers that must not widen all their arrays."""
+    if array.dtype not in HALVES:
+        return array
+    wide = ctx.empty(array.shape, np.float32)
+    convert(ctx, wide, array)
+    return wide
+
+
+def sum_by_id(
+    ctx: Context, out: np.ndarray, ids: np.ndarray, value: np.ndarray, section: Section, rows: Any = None
+) -> None:
+    """Add up the rows of `value` that have equal ids: into that row of `out` or, given `rows`, into its first slots."""
+    # Ids that select nothing get a key past the last row, and so sort to the end.
+    keys, order = sort_keys(ctx, checked_rows(ctx, ids, section, otherwise=section.held), section.held)
+    spans = ctx.zeros((len(out), 2), np.int32)
+    if rows is not None:
+        ctx.fill(rows, EMPTY)
+    ctx.run(mark_spans, spans, rows, keys, section.held)
+
+    value = widened(ctx, value).reshape(ids.size, out.shape[1])
+    sums = out if out.dtype == value.dtype else ctx.empty(out.shape, value.dtype)
+    stripes = min(-(-len(out) // BAND), STRIPES)
+    ctx.parallel(sum_spans, stripes, sums, spans, value, order, is_streamed(sums), cost=out.size + value.size)
+    if sums is not out:
+        convert(ctx, out, sums)
+
+
+def select(ctx: Context, ids: np.ndarray, rows: np.ndarray, **attrs: Any) -> None:
+    ctx.run(find_rows, ctx.errors, rows.reshape(-1), ids.reshape(-1), selected_section(**attrs), EMPTY)
+
+
+def merge(ctx: Context, ids: np.ndarray, value: np.ndarray, rows: np.ndarray, sums: np.ndarray, **attrs: Any) -> None:
+    sum_by_id(ctx, sums, ids, value, selected_section(**attrs), rows)
+
+
+def to_dense(ctx: Context, rows: np.ndarray, value: np.ndarray, dense: np.ndarray, **attrs: Any) -> None:
+    sum_by_id(ctx, dense, rows, value, shard_section(ctx, "dense", dense, allows_empty=True))

@@ -1,0 +1,144 @@
+"""An entry's place in a stable sort is: the entries with a smaller key, plus the equal ones that come before it.
+
+`count_keys` finds both terms with a histogram for each tile of entries and one scan over all the histograms.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import cuda
+from numpy import int32, uint32
+
+from toolkit.core.context import Context
+from toolkit.devices.arrays import DeviceArray
+from toolkit.devices.loops import rolled
+from toolkit.devices.packs import load, store
+from toolkit.devices.warp import (
+    FULL_WARP,
+    THREADS,
+    WARP,
+    blocks_for,
+    device_function,
+    lane_index,
+    thread_index,
+    warp_index,
+)
+
+WARPS = THREADS // WARP
+TILE = 256
+"""The entries that one warp ranks."""
+DIGIT_BITS = 8
+DIGIT_MASK = (1 << DIGIT_BITS) - 1
+WHOLE_KEY = 2**31 - 1
+
+
+@device_function
+def grid_warp_index():
+    """This warp's position in a grid of blocks of `THREADS` threads."""
+    return uint32(uint32(cuda.blockIdx.x) * WARPS + warp_index())
+
+
+@cuda.jit
+def scan_blocks(values, block_totals):
+    """One thread a value. It becomes the sum of the values before it in its block."""
+    warp_totals = cuda.shared.array(WARPS, int32)
+    index, lane = thread_index(), lane_index()
+    value = load(values, index) if index < values.size else int32(0)
+    running = value
+    for level in range(5):
+        below = cuda.shfl_up_sync(FULL_WARP, running, 1 << level)
+        if lane >= 1 << level:
+            running = int32(running + below)
+    if lane == WARP - 1:
+        warp_totals[warp_index()] = running
+    cuda.syncthreads()
+    for warp in rolled(warp_index()):
+        running = int32(running + warp_totals[warp])
+    if index < values.size:
+        store(values, index, running - value)
+    if cuda.threadIdx.x == THREADS - 1:
+        store(block_totals, cuda.blockIdx.x, running)
+
+
+@cuda.jit
+def add_block_starts(values, block_starts):
+    index = thread_index()
+    if index < values.size:
+        store(values, index, load(values, index) + load(block_starts, cuda.blockIdx.x))
+
+
+def exclusive_scan(ctx: Context, values: DeviceArray) -> None:
+    """Replace each int32 value with the sum of those before it."""
+    blocks = blocks_for(values.size)
+    totals = ctx.empty((blocks,), np.int32)
+    ctx.launch(scan_blocks, blocks, THREADS, values, totals)
+    if blocks > 1:
+        exclusive_scan(ctx, totals)
+        ctx.launch(add_block_starts, blocks, THREADS, values, totals)
+
+
+@cuda.jit
+def rank_in_tiles(ranks, counts, keys, tiles, shift, mask):
+    """One warp a tile, 32 entries at a time. counts[digit, tile] is the warp's own, so it needs no atomics."""
+    tile, lane = grid_warp_index(), lane_index()
+    if tile >= tiles:
+        return
+    for step in rolled(TILE // WARP):
+        entry = tile * TILE + step * WARP + lane
+        key = load(keys, entry) if entry < keys.size else int32(-1)
+        digit = int32(key >> shift & mask) if key >= 0 else int32(-1)
+        peers = uint32(cuda.match_any_sync(FULL_WARP, digit))
+        peers_before = cuda.popc(uint32(peers & ((1 << lane) - 1)))
+        seen = load(counts, digit * tiles + tile) if key >= 0 else int32(0)
+        cuda.syncwarp(FULL_WARP)
+        if key >= 0:
+            store(ranks, entry, seen + peers_before)
+            if peers_before == 0:
+                store(counts, digit * tiles + tile, seen + cuda.popc(peers))
+        cuda.syncwarp(FULL_WARP)
+
+
+class Counted(NamedTuple):
+    ranks: DeviceArray
+    """For each entry, the equal keys before it in its tile."""
+    starts: DeviceArray
+    """Flat [key, tile]: where a tile's entries with that key start in sorted order. One more holds the total."""
+    tiles: int
+
+
+def count_keys(ctx: Context, keys: DeviceArray, key_count: int, shift: int = 0, mask: int = WHOLE_KEY) -> Counted:
+    """Prepare `sorted_place` for int32 keys, or their digits ``key >> shift & mask``. Negative keys are left out."""
+    tiles = blocks_for(keys.size, TILE)
+    ranks, starts = ctx.empty(keys.shape, np.int32), ctx.zeros((key_count * tiles + 1,), np.int32)
+    ctx.launch(rank_in_tiles, blocks_for(tiles, WARPS), THREADS, ranks, starts, keys, tiles, shift, mask)
+    exclusive_scan(ctx, starts)
+    return Counted(ranks, starts, tiles)
+
+
+@device_function
+def sorted_place(ranks, starts, tiles, entry, key):
+    return int32(load(starts, key * tiles + uint32(entry) // uint32(TILE)) + load(ranks, entry))
+
+
+@cuda.jit
+def move_by_digit(new_keys, new_order, keys, order, ranks, starts, tiles, shift):
+    """One thread an entry. The first pass numbers the entries."""
+    entry = thread_index()
+    if entry < keys.size:
+        key = load(keys, entry)
+        place = sorted_place(ranks, starts, tiles, entry, key >> shift & DIGIT_MASK)
+        store(new_keys, place, key)
+        store(new_order, place, int32(entry) if shift == 0 else load(order, entry))
+
+
+def sort_keys(ctx: Context, keys: DeviceArray, largest: int) -> tuple[DeviceArray, DeviceArray]:
+    """A stable radix sort of int32 keys from 0 to `largest`: the sorted keys, and the entry that each came from."""
+    order = keys
+    for shift in range(0, max(largest.bit_length(), 1), DIGIT_BITS):
+        counted = count_keys(ctx, keys, min(largest >> shift, DIGIT_MASK) + 1, shift, DIGIT_MASK)
+        moved = ctx.empty(keys.shape, np.int32), ctx.empty(keys.shape, np.int32)
+        ctx.launch(move_by_digit, blocks_for(keys.size), THREADS, *moved, keys, order, *counted, shift)
+        keys, order = moved
+    return keys, order
