@@ -84,3 +84,8 @@ def merge_axes(shape: Sequence[int], *strides: Sequence[int]) -> list[tuple[int,
             size *= merged.pop()[0]
         merged.append((size, *steps))
     return list(zip(*(merged or [(1,) * (1 + len(strides))]), strict=True))
+
+
+def flat(*arrays: Any) -> list[Any]:
+    """One-dimensional views, so that one compiled kernel serves every rank. None stays None."""
+    return [None if array is None else array.reshape(-1) for array in arrays]

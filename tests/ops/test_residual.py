@@ -1,0 +1,108 @@
+import functools
+import itertools
+
+import numpy as np
+import pytest
+
+import toolkit as tk
+from tests.support import FLOATS, assert_close, assert_matches_reference, assert_sharding_changes_nothing, exact, normal
+from toolkit.ops.dropout.op import dropout_op
+from toolkit.ops.residual.op import bias_dropout_residual_grad_op, bias_dropout_residual_op
+
+KEY = np.array([7, 3])
+EVERYTHING = ("bias", "residual", "key", "ln_scale", "ln_bias")
+PRE_NORM = ("bias", "residual", "key")
+
+
+def arrays_for(shape, present, dtype=tk.float32):
+    shapes = {"x": shape, "bias": shape[-1:], "residual": shape, "ln_scale": shape[-1:], "ln_bias": shape[-1:]}
+    chosen = [name for name in shapes if name in ("x", *present)]
+    return {name: normal(*shapes[name], dtype=dtype, seed=seed) for seed, name in enumerate(chosen)}
+
+
+def fused(*values, names, has_key, epsilon):
+    named = dict(zip(names, values, strict=True), key=KEY if has_key else None)
+    inputs = map(named.get, bias_dropout_residual_op.inputs)
+    return bias_dropout_residual_op(*inputs, rate=0.25, keep_scale=1.5, epsilon=epsilon)[0]
+
+
+def reference(*values, names, has_key, epsilon):
+    named = dict(zip(names, values, strict=True))
+    kept = dropout_op(np.ones(values[0].shape, np.float32), KEY, rate=0.25, keep_scale=1.0).numpy() if has_key else 1
+    summed = (named["x"] + named.get("bias", 0)) * kept * 1.5 + named.get("residual", 0)
+    if epsilon is None:
+        return summed
+    normalised = (summed - summed.mean(-1, keepdims=True)) / np.sqrt(summed.var(-1, keepdims=True) + epsilon)
+    return normalised * named.get("ln_scale", 1) + named.get("ln_bias", 0)
+
+
+def check(device, shape, present, epsilon, dtype=tk.float32):
+    arrays = arrays_for(shape, present, dtype)
+    settings = {"names": list(arrays), "has_key": "key" in present, "epsilon": epsilon}
+    functions = (functools.partial(each, **settings) for each in (fused, reference))
+    with tk.emulator.profile():
+        assert_matches_reference(*functions, *arrays.values(), device=device)
+
+
+@pytest.mark.parametrize(
+    ("shape", "present", "epsilon", "dtype"),
+    [
+        ((2, 35, 72), EVERYTHING, 0.01, tk.float32),
+        ((2, 35, 72), PRE_NORM, None, tk.float32),
+        ((3, 2051), EVERYTHING, 0.01, tk.float32),
+        ((9, 3), (), 0.01, tk.float32),
+        ((9, 24), ("residual",), None, tk.float16),
+    ],
+    ids=str,
+)
+def test_it_equals_the_separate_steps(device, shape, present, epsilon, dtype):
+    check(device, shape, present, epsilon, dtype)
+
+
+@pytest.mark.parametrize("epsilon", [None, 0.01])
+def test_every_combination_of_inputs_on_the_cpu(epsilon):
+    names = PRE_NORM if epsilon is None else EVERYTHING
+    for chosen in itertools.product([False, True], repeat=len(names)):
+        check("cpu", (3, 70), list(itertools.compress(names, chosen)), epsilon)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("columns", [33, 1024, 1600, 8200])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(("present", "epsilon"), [(PRE_NORM, None), (EVERYTHING, 0.01)], ids=["pre", "post"])
+def test_every_layout_in_every_dtype(device, columns, dtype, present, epsilon):
+    check(device, (67, columns), present, epsilon, dtype)
+
+
+def test_the_sum_and_its_statistics_are_outputs(device):
+    x, bias, residual, scale, shift = arrays_for((5, 72), EVERYTHING).values()
+    x, attrs = tk.tensor(x, device=device), {"rate": 0.25, "keep_scale": 1.5}
+    _, summed, mean, variance = bias_dropout_residual_op(x, bias, residual, KEY, scale, shift, epsilon=0.1, **attrs)
+    expected = exact(dropout_op(x.numpy() + bias, KEY, **attrs)) + residual
+    for actual, wanted in zip([summed, mean, variance], [expected, expected.mean(1), expected.var(1)], strict=True):
+        assert_close(actual, wanted)
+
+
+def test_rate_one_leaves_the_residual_even_beside_infinity(device):
+    x, (bias, residual) = tk.tensor(np.full((2, 4), np.inf, np.float32), device=device), (normal(4), normal(2, 4))
+    out = bias_dropout_residual_op(x, bias, residual, KEY, None, None, rate=1.0, keep_scale=0.0)[0]
+    x_grad, bias_grad, *_ = bias_dropout_residual_grad_op(x, bias, KEY, *[None] * 5, rate=1.0, keep_scale=0.0)
+    assert (out.tolist(), x_grad.tolist(), bias_grad.tolist()) == (residual.tolist(), [[0] * 4] * 2, [0] * 4)
+
+
+@pytest.mark.parametrize(("present", "epsilon"), [(PRE_NORM, None), (EVERYTHING, 0.01)], ids=["pre", "post"])
+def test_sharding_changes_nothing(device, present, epsilon):
+    """That includes a partial x, to which the bias and the residual must be added once."""
+    arrays = arrays_for((4, 3, 24), present)
+    function = functools.partial(fused, names=list(arrays), has_key=True, epsilon=epsilon)
+    assert_sharding_changes_nothing(function, *arrays.values(), device=device, samples=20)
+
+
+def test_bad_arguments_are_named():
+    x = normal(2, 4)
+    with pytest.raises(ValueError, match=r"residual: got shape \(4,\), wanted \[2, 4\]"):
+        bias_dropout_residual_op(x, None, normal(4), None, None, None)
+    with pytest.raises(ValueError, match="epsilon: got None"):
+        bias_dropout_residual_op(x, None, None, None, normal(4), None)
+    with pytest.raises(TypeError, match="summed: got None"):
+        bias_dropout_residual_grad_op(x, *[None] * 7, epsilon=0.1)

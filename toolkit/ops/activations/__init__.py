@@ -1,0 +1,1 @@
+"""Functions of one element: GELU, ReLU, exp, log, tanh, sqrt and powers."""

@@ -1,0 +1,1 @@
+"""Cross-entropy from logits, with no probabilities stored and no gathering of a split vocabulary."""
