@@ -11,7 +11,7 @@ from toolkit.core.creation import as_tensors
 from toolkit.core.reshard import move
 from toolkit.core.tape import no_grad
 from toolkit.core.tensor import Tensor
-from toolkit.program.static import unwrapped
+from toolkit.program.wrapper import unwrapped
 from toolkit.sharding import Mesh, Replicate, Spec
 from toolkit.sharding.placements import Placement
 

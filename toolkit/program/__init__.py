@@ -1,5 +1,6 @@
 """Traced programs: `to_static`, and the pieces that it is made of."""
 
+from toolkit.program.completion import complete
 from toolkit.program.executor import executor_cache
 from toolkit.program.graphs import GraphAttrs, GraphState
 from toolkit.program.legacy import legacy_run_program, legacy_run_program_grad
@@ -19,6 +20,7 @@ __all__ = [
     "Trace",
     "TraceError",
     "Value",
+    "complete",
     "executor_cache",
     "gc_scope",
     "legacy_run_program",

@@ -8,8 +8,8 @@ from typing import Any
 from toolkit.core.random import key_source
 from toolkit.core.tape import Node, edge_of, grad_enabled, propagate, setting
 from toolkit.core.tensor import Tensor, clock
-from toolkit.program.static import Wrapper
 from toolkit.program.trees import flatten, unflatten
+from toolkit.program.wrapper import Wrapper
 
 
 class Recomputed(Wrapper):

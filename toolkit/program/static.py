@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import threading
-import types
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,34 +23,10 @@ from toolkit.program.run import require_any_grad, run_forward, run_program_grad
 from toolkit.program.scope import Scope
 from toolkit.program.trace import Trace, is_traced
 from toolkit.program.trees import Fixed, Layout, flatten, leaf_names, unflatten
+from toolkit.program.wrapper import Wrapper, by_name
 from toolkit.sharding.spec import replicated
 
 _DATA = (Tensor, np.ndarray)
-
-
-class Wrapper:
-    """Stands for a function, a method or a layer, and passes on what it is asked about attributes that it lacks."""
-
-    _untraced: tuple[str, ...] = ("name",)
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        if not callable(function):
-            raise TypeError(f"function: got {type(function).__name__}, wanted a function or a layer")
-        self.__wrapped__, self.__doc__ = function, function.__doc__
-        self.name = getattr(function, "__name__", type(function).__name__)
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)  # type: ignore[arg-type]
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") and name != "__name__":
-            raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
-
-
-def unwrapped(value: Any) -> Any:
-    """The layer or function behind `to_static` and `recompute`; anything else as it is."""
-    return unwrapped(value.__wrapped__) if isinstance(value, Wrapper) else value
 
 
 class StaticFunction(Wrapper):
@@ -125,7 +99,7 @@ class StaticFunction(Wrapper):
 
     def _make_trace(self, layout: Layout, data: list[Any]) -> Trace:
         args, kwargs = unflatten(layout, iter(data))
-        named = {**dict(zip(_parameter_names(self.__wrapped__, len(args)), args, strict=True)), **kwargs}
+        named = by_name(self, args, kwargs)
         fixed = [(name, each) for name, value in named.items() for each in _fixed_parts(flatten(value, [], _DATA))]
         roots = [("", self.__wrapped__), *fixed]
         guard = Guard(roots)
@@ -212,12 +186,3 @@ def _fixed_parts(layout: Layout) -> Sequence[Any]:
     if layout is None or type(layout) is Fixed:
         return [] if layout is None else [layout.value]
     return [part for child in layout[2] for part in _fixed_parts(child)]
-
-
-def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
-    try:
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
-    except (TypeError, ValueError):
-        parameters = {}.values()
-    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    return [*names, *(f"argument{index}" for index in range(len(names), count))][:count]

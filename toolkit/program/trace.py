@@ -44,7 +44,7 @@ class Trace:
         guard: Guard,
     ) -> None:
         self.name, self.guard, self.program_id = name, guard, next(_program_ids)
-        self.scopes = ScopePool()
+        self.scopes, self.argument_count = ScopePool(), len(arguments)
         self._recorder = recorder = Recorder(name, guard.tensors)
         self._backwards: dict[tuple[Spec | None, ...], Backward] = {}
         self._tracing = threading.Lock()
