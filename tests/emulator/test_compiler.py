@@ -7,8 +7,9 @@ import pytest
 from numba import cuda, float32
 from numba.cuda import types as cuda_types
 
+import toolkit as tk
 from tests.emulator.snippets import kernel
-from toolkit.emulator import compiler, launch
+from toolkit.emulator import compiler, launch, profile
 from toolkit.emulator.cache import cache_dir, cached
 from toolkit.emulator.fingerprint import kernel_key
 
@@ -22,9 +23,13 @@ OFFSET = 1
 def shifted(x, by=2):
     return x + by + OFFSET + settings.bias
 
+class Helper:
+    def __init__(self):
+        self.value = 4
+
 @intrinsic
 def constant(typing_context):
-    return int64(), lambda context, builder, signature, arguments: context.get_constant(int64, 4)
+    return int64(), lambda context, builder, signature, arguments: context.get_constant(int64, Helper().value)
 
 def stub(x):
     pass
@@ -71,7 +76,8 @@ def test_the_key_is_stable_and_follows_every_edit():
     edits = [
         ("OFFSET = 1", "OFFSET = 1.0"),
         ("by=2", "by=9"),
-        ("int64, 4", "int64, 9"),
+        ("int64, Helper", "int64, -Helper"),
+        ("value = 4", "value = 9"),
         ("x * 5", "x * 9"),
         ("+ 7", "- 7"),
         ("make(8)", "make(9)"),
@@ -143,3 +149,10 @@ def test_assembler_reports_spills():
 def test_assembler_refuses_an_instruction_that_the_card_lacks():
     with pytest.raises(RuntimeError, match=r"(?s)sm_75.*cp\.async"):
         compiler.assemble(kernel("cp.async.commit_group;"), (7, 5))
+
+
+def test_the_toolkits_own_kernels_can_be_cached():
+    with profile() as recorded:
+        x = tk.tensor(np.ones((4, 64), np.float32), device="emulator")
+        tk.ops.layer_norm(x + x)
+    assert recorded.launches and all(kernel_key(each.kernel) for each in recorded.launches)

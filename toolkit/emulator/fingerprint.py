@@ -5,6 +5,7 @@ import dis
 import enum
 import functools
 import hashlib
+import inspect
 import os
 import sys
 import types
@@ -73,6 +74,30 @@ def _names(function: types.FunctionType) -> frozenset[str]:
     return frozenset(names)
 
 
+def _is_numba_type(kind: type) -> bool:
+    return any(base.__name__ == "Type" and base.__module__.startswith("numba") for base in kind.__mro__)
+
+
+def _written_members(kind: type) -> Iterator[tuple[str, object]]:
+    """A class's methods and constants, without what Python generates for it."""
+    for name, member in vars(kind).items():
+        member = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+        if isinstance(member, types.FunctionType):
+            if member.__code__.co_filename != "<string>" and not _is_pinned(member.__globals__.get("__name__")):
+                yield name, member
+        elif not (name[0] == name[-1] == "_" or name == "_abc_impl" or inspect.isdatadescriptor(member)):
+            yield name, member
+
+
+def _definitions(module_name: str) -> list[object]:
+    """The functions and classes of a module that defines a Numba type: its data model and lowerings are there."""
+    module = sys.modules.get(module_name)
+    if not hasattr(module, "__file__"):  # in a notebook, a registration can outlive its name
+        raise UnknownObjectError
+    members = [each for each in vars(module).values() if isinstance(each, types.FunctionType | type)]
+    return [member for member in members if member.__module__ == module_name]
+
+
 def _extensions() -> Iterator[tuple[Any, Any]]:
     """(function or attribute name, template) for each `@overload` and the like that is not Numba's own."""
     for module_name in ("numba.core.typing.templates", "numba.cuda.typing.templates"):
@@ -96,17 +121,24 @@ class _Describer:
         self.known: dict[int, tuple[object, object]] = {}  # holds each object, so that its id stays its own
         self.open_modules: set[int] = set()
         self.names: set[str] = set()
+        self.type_modules: list[str] = []
 
     def describe_kernel(self, kernel: Any) -> object:
         """The kernel, and the extensions that it reaches, which are registered apart from what they extend."""
-        description, extensions, unused = self.describe(kernel), [], list(_extensions())
-        while used := [entry for entry in unused if self.reaches(entry[0])]:
-            unused = [entry for entry in unused if not self.reaches(entry[0])]
-            for _, template in used:
+        parts, unused = [self.describe(kernel)], list(_extensions())
+        described_modules: set[str] = set()
+        while True:
+            modules = sorted(set(self.type_modules) - described_modules)
+            used = [template for target, template in unused if self.reaches(target)]
+            if not modules and not used:
+                return parts
+            described_modules.update(modules)
+            unused = [entry for entry in unused if entry[1] not in used]
+            parts += [self.describe(_definitions(module)) for module in modules]
+            for template in used:
                 if not hasattr(template, "_overload_func"):
                     raise UnknownObjectError
-                extensions.append(self.describe((template._overload_func, getattr(template, "_jit_options", None))))
-        return description, extensions
+                parts.append(self.describe((template._overload_func, getattr(template, "_jit_options", None))))
 
     def reaches(self, target: Any) -> bool:
         if isinstance(target, str):
@@ -157,22 +189,19 @@ class _Describer:
             return self.describe((type(value), [getattr(value, field.name) for field in dataclasses.fields(value)]))
         elif _is_pinned(type(value).__module__):
             return self.describe_library_object(value)
+        elif _is_numba_type(type(value)):
+            return self.describe(type(value)), repr(value)
         raise UnknownObjectError
 
     def describe_class(self, kind: type) -> object:
-        """An enum, a named tuple or a dataclass, with its methods and constants."""
-        fields = getattr(kind, "_fields", ())
-        if not (fields or issubclass(kind, enum.Enum) or dataclasses.is_dataclass(kind)):
-            raise UnknownObjectError
-        members = {
-            name: member.fget if isinstance(member, property) else getattr(member, "__func__", member)
-            for base in reversed(kind.__mro__)
-            if not _is_pinned(base.__module__)
-            for name, member in vars(base).items()
-            if not name.startswith("_") and name not in fields
-        }
+        if _is_numba_type(kind):
+            self.type_modules.append(kind.__module__)
+        members: dict[str, object] = {}
+        for base in reversed(kind.__mro__):
+            if not _is_pinned(base.__module__):
+                members.update(_written_members(base))
         constants = [(member.name, member.value) for member in kind] if issubclass(kind, enum.Enum) else []
-        return kind.__qualname__, self.describe((fields, getattr(kind, "_field_defaults", None), members, constants))
+        return [base.__qualname__ for base in kind.__mro__], self.describe((members, constants))
 
     def describe_library_object(self, value: Any) -> object:
         kind = type(value).__module__

@@ -95,6 +95,7 @@ OP = _record(
     wide="i1",  # the address register has 64 bits
     guard="i4",
     guard_flip="i4",  # all ones if the guard is negated
+    run="i4",  # how many ops from this one on are plain arithmetic, with no guard and no members
     members="i4",  # the register that names the lanes which must arrive together
     operands=("i4", MAX_OPERANDS),
     offset="i8",

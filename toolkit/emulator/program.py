@@ -105,6 +105,10 @@ class _Translator:
             self.add_branches(block, next_block)
         for pc, block in self.jumps.items():
             self.ops[pc]["target"] = self.starts[block]
+        run = 0
+        for op, instruction in zip(reversed(self.ops), reversed(self.instructions), strict=True):
+            is_plain = op["kind"] == Kind.COMPUTE and "members" not in op and not instruction.guard
+            run = op["run"] = run + 1 if is_plain else 0
         self.registers.allocate()
         return Program(
             text,

@@ -89,9 +89,12 @@ def arithmetic(form: Form) -> None:
         mode = "odd"
     if mode:
         operands = [operand.to("f64") for operand in operands]
-    result = ARITHMETIC[form.name](*operands)
+    name = form.name
+    if mode and fused and form.type != "f64":  # the product is exact in float64
+        name, operands = "add", [operands[0] * operands[1], operands[2]]
+    result = ARITHMETIC[name](*operands)
     if mode:
-        result = directed_arithmetic(form.name, operands, result, mode)
+        result = directed_arithmetic(name, operands, result, mode, may_overflow=form.type == "f64")
     form.flops = (2 if fused else 1) * result.lanes // LANES
     write_float(form, result, form.type)
 

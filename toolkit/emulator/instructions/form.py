@@ -141,7 +141,8 @@ class Form:
             code.store(slot, value)
         code.lines += ["ret void", "partial:"]
         for slot, value in stores:
-            old = code.load(slot, value.type, value.lanes)
+            # Volatile keeps this a blend; LLVM would make it a masked store, which is slow on AMD processors.
+            old = code.load(slot, value.type, value.lanes, volatile=True)
             if value.lanes == 1:
                 code.store(slot, (value & lanes) | (old & ~lanes))
             else:

@@ -1,7 +1,7 @@
 """Loads, stores and atomics. The runtime has checked each lane's address before a handler runs.
 
 It leaves a host address a lane in `machine.hosts`; an idle lane's points at zeros for a load and
-at spare bytes for a store. If the lanes cover one run of bytes, `machine.contiguous` is its start.
+at spare bytes for a store. If the lanes cover one run of bytes, it may set `machine.contiguous` instead.
 """
 
 from collections.abc import Callable

@@ -71,7 +71,7 @@ def sum_error(a: Value, b: Value, total: Value) -> Value:
     return (a - (total - b_part)) + (b - b_part)
 
 
-def directed_arithmetic(name: str, operands: list[Value], nearest: Value, mode: str) -> Value:
+def directed_arithmetic(name: str, operands: list[Value], nearest: Value, mode: str, may_overflow: bool) -> Value:
     """The float64 result of `name` in a directed mode, from the one rounded to nearest."""
     a, b = operands[0], operands[1 % len(operands)]
     addends = []
@@ -92,10 +92,12 @@ def directed_arithmetic(name: str, operands: list[Value], nearest: Value, mode: 
         low = c + product_error
         high = product + low
         error = ((high - nearest) + sum_error(product, low, high)) + sum_error(c, product_error, low)
-    overflowed = nearest.call("fabs").equals(float("inf"))
-    for operand in operands:
-        overflowed &= (operand.call("fabs") < float("inf")) & ~b.equals(0)
-    result = direct(nearest, error.replace(overflowed, -nearest), mode)
+    if may_overflow:
+        overflowed = nearest.call("fabs").equals(float("inf")) & ~b.equals(0)
+        for operand in operands:
+            overflowed &= operand.call("fabs") < float("inf")
+        error = error.replace(overflowed, -nearest)
+    result = direct(nearest, error, mode)
     if mode == "rm" and addends:  # x - x is -0 when rounding down
         result = result.replace(result.equals(0), -(-addends[0] - addends[1]))
     return result

@@ -5,7 +5,7 @@ import operator
 import re
 
 from toolkit.emulator.instructions.form import Form, UnsupportedError, instruction
-from toolkit.emulator.instructions.memory import ATOMICS, declare_access, host_pointer
+from toolkit.emulator.instructions.memory import ATOMICS, declare_access, gather
 from toolkit.emulator.instructions.rounding import from_storage, to_storage
 from toolkit.emulator.instructions.vectors import Value, concatenate, deinterleave, interleave
 from toolkit.emulator.layout import LANES, Access, Kind
@@ -117,9 +117,9 @@ def load_matrices(form: Form) -> None:
         raise UnsupportedError
     form.whole_warp = True
     declare_access(form, Access.READ, 1, 2 * TILE, -1 if count == 4 else (1 << count * TILE) - 1)
+    rows = gather(form, 2 * TILE)
     for index in range(count):
-        lanes = range(index * TILE, (index + 1) * TILE)
-        matrix = concatenate([form.code.load(host_pointer(form, lane), "u16", TILE) for lane in lanes])
+        matrix = form.code.load(form.code.pointer(rows, index * 2 * TILE * TILE), "u16", TILE * TILE)
         form.write(transpose(matrix) if "trans" in form else matrix, index)
 
 

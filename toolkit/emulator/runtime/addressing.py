@@ -1,6 +1,7 @@
 """Turns a warp's addresses into host addresses, and refuses any that is out of bounds or misaligned."""
 
 from toolkit.emulator.layout import (
+    ALL_LANES,
     LANES,
     MAX_ACCESS_BYTES,
     NONE,
@@ -11,8 +12,6 @@ from toolkit.emulator.layout import (
     Status,
 )
 from toolkit.emulator.runtime.primitives import (
-    CONTIGUOUS,
-    FAILED,
     HOSTS,
     SPARE,
     ZEROS,
@@ -21,6 +20,8 @@ from toolkit.emulator.runtime.primitives import (
     Region,
     Warp,
     address_of,
+    has_gaps32,
+    has_gaps64,
     load8,
     load32,
     load64,
@@ -96,17 +97,32 @@ def accessing_lanes(warp: Warp, op: Op, lanes: int) -> int:
 
 
 @native
+def is_one_run(warp: Warp, op: Op, lanes: int, address: int, region: Region) -> bool:
+    """Whether the whole warp accesses one aligned run of bytes, from `address`, inside the region."""
+    if lanes != ALL_LANES or region.thread_stride or address & (op.size - 1):
+        return False
+    if not region.start <= address <= region.start + region.size - LANES * op.size:
+        return False
+    register = warp.registers + op.base
+    return not (has_gaps64(register, op.size) if op.wide else has_gaps32(register, op.size))
+
+
+@native
 def resolve(machine: Machine, warp: Warp, op: Op, lanes: int) -> Status:
-    """Fill `machine.hosts`: with vector instructions if all lanes are good and in one region."""
-    if lanes == 0:
-        return resolve_each_lane(machine, warp, op, lanes)
-    is_whole = True
+    """Fill `machine.contiguous` or `machine.hosts`: with vector instructions if all lanes are good."""
+    address = lane_address(warp, op, lowest_lane(lanes) & (LANES - 1))
+    region = region_of(machine, address)
+    is_ordinary = op.access == Access.READ or region.writable != 0
     if op.source_size != NONE:
         for lane in range(LANES):
-            is_whole &= not 0 < load32(warp.registers + op.source_size + 4 * lane) < op.size
-    region = region_of(machine, lane_address(warp, op, lowest_lane(lanes)))
-    if not is_whole or (op.access != Access.READ and not region.writable):
+            is_ordinary &= not 0 < load32(warp.registers + op.source_size + 4 * lane) < op.size
+    if not is_ordinary:
         return resolve_each_lane(machine, warp, op, lanes)
+    needs_hosts = machine.sanitizer or op.access == Access.ATOMIC
+    if not needs_hosts and is_one_run(warp, op, lanes, address, region):
+        machine.contiguous = region.host + address - region.start
+        return Status.OK
+    machine.contiguous = 0
     arguments = (
         address_of(machine) + HOSTS,
         warp.registers + op.base,
@@ -119,8 +135,5 @@ def resolve(machine: Machine, warp: Warp, op: Op, lanes: int) -> Status:
         lanes,
         idle_host(machine, op),
     )
-    pattern = place_lanes64(*arguments) if op.wide else place_lanes32(*arguments)
-    if pattern == FAILED:
-        return resolve_each_lane(machine, warp, op, lanes)
-    machine.contiguous = machine.hosts[0] if pattern == CONTIGUOUS else 0
-    return Status.OK
+    failed = place_lanes64(*arguments) if op.wide else place_lanes32(*arguments)
+    return resolve_each_lane(machine, warp, op, lanes) if failed else Status.OK

@@ -1,13 +1,14 @@
 """Raw memory, records by address and bit tricks for the runtime, which has no arrays and no exceptions."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numba
-import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from toolkit.emulator import layout
@@ -30,7 +31,6 @@ GlobalShadow: Any = numba.from_dtype(layout.GLOBAL_SHADOW)
 WARPS, HOSTS, STAGING, SPARE, ZEROS = (
     layout.offset_of(layout.MACHINE, name) for name in ("warps", "hosts", "staging", "spare", "zeros")
 )
-FAILED, SCATTERED, CONTIGUOUS = range(3)
 
 
 def native(function: Function) -> Function:
@@ -119,45 +119,58 @@ def call_handler(builder, handler, op, registers, lanes, machine):
     return lanes
 
 
-def _lane_placer(bits: int) -> Any:
-    """Check and translate 32 addresses of `bits` bits at once, supposing that one region holds them all."""
-    wide = ir.VectorType(I64, LANES)
+WIDE = ir.VectorType(I64, LANES)
 
+
+def _spread(builder: Any, scalar: Any) -> Any:
+    vector = ir.VectorType(scalar.type, LANES)
+    first = builder.insert_element(vector(None), scalar, I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(I32, LANES)([0] * LANES))
+
+
+def _any_set(builder: Any, vector: Any) -> Any:
+    element = vector.type.element
+    signature = ir.FunctionType(element, [vector.type])
+    reduce = cgutils.get_or_insert_function(builder.module, signature, f"llvm.vector.reduce.or.v{LANES}{element}")
+    return builder.zext(builder.icmp_unsigned("!=", builder.call(reduce, [vector]), element(0)), I64)
+
+
+def _load_register(builder: Any, address: Any, bits: int) -> Any:
+    return builder.load(builder.inttoptr(address, ir.VectorType(ir.IntType(bits), LANES).as_pointer()), align=1)
+
+
+def _gap_finder(bits: int) -> Any:
+    @_builtin(types.int64, types.int64, types.int64)
+    def has_gaps(builder, register, size):
+        """Whether the lanes' addresses are anything but `size` bytes apart."""
+        addresses = _load_register(builder, register, bits)
+        shift = builder.trunc(builder.cttz(size, ir.IntType(1)(0)), addresses.type.element)
+        steps = builder.shl(addresses.type(list(range(LANES))), _spread(builder, shift))
+        expected = builder.add(_spread(builder, builder.extract_element(addresses, I32(0))), steps)
+        return _any_set(builder, builder.xor(addresses, expected))
+
+    return has_gaps
+
+
+def _lane_placer(bits: int) -> Any:
     @_builtin(types.int64, *[types.int64] * 10)
     def place_lanes(builder, hosts, register, offset, start, last, size, host, stride, lanes, idle):
-        def spread(scalar):
-            first = builder.insert_element(wide(None), scalar, I32(0))
-            return builder.shuffle_vector(first, first, ir.VectorType(I32, LANES)([0] * LANES))
-
-        def any_set(vector):
-            signature = ir.FunctionType(I64, [wide])
-            reduce = numba.core.cgutils.get_or_insert_function(
-                builder.module, signature, f"llvm.vector.reduce.or.v{LANES}i64"
-            )
-            return builder.call(reduce, [vector])
-
-        lane = wide(list(range(LANES)))
-        stored = builder.load(builder.inttoptr(register, ir.VectorType(ir.IntType(bits), LANES).as_pointer()), align=1)
-        stored = stored if bits == 64 else builder.zext(stored, wide)
+        """Translate 32 addresses at once into one region. Returns whether any is outside it or misaligned."""
+        spread = functools.partial(_spread, builder)
+        stored = builder.zext(_load_register(builder, register, bits), WIDE)
         relative = builder.add(stored, spread(builder.sub(offset, start)))
-        first = builder.extract_element(relative, I32(0))
-        steps = builder.shl(lane, spread(builder.cttz(size, ir.IntType(1)(0))))
-        gaps = any_set(builder.xor(builder.sub(relative, steps), spread(first)))
-        irregular = builder.or_(builder.or_(gaps, stride), builder.xor(lanes, I64(layout.ALL_LANES)))
         # The sign bit of `relative | last - relative` is set exactly when a lane is outside the region.
-        outside = builder.or_(relative, builder.sub(spread(last), relative))
+        outside = builder.and_(builder.or_(relative, builder.sub(spread(last), relative)), spread(I64(-(2**63))))
         skew = builder.and_(builder.add(relative, spread(start)), spread(builder.sub(size, I64(1))))
-        bits_of_lanes = wide([1 << each for each in range(LANES)])
-        active = builder.icmp_unsigned("==", builder.and_(spread(lanes), bits_of_lanes), bits_of_lanes)
-        faults = builder.or_(builder.and_(outside, spread(I64(np.iinfo(np.int64).min))), skew)
-        failed = builder.icmp_unsigned("!=", any_set(builder.select(active, faults, wide(None))), I64(0))
-        strides = builder.mul(lane, spread(builder.and_(stride, I64(layout.ALL_LANES))))
+        bit_of_lane = WIDE([1 << lane for lane in range(LANES)])
+        active = builder.icmp_unsigned("==", builder.and_(spread(lanes), bit_of_lane), bit_of_lane)
+        strides = builder.mul(WIDE(list(range(LANES))), spread(builder.zext(builder.trunc(stride, I32), I64)))
         placed = builder.add(builder.add(relative, spread(host)), strides)
-        builder.store(builder.select(active, placed, spread(idle)), builder.inttoptr(hosts, wide.as_pointer()), align=1)
-        pattern = builder.select(builder.icmp_unsigned("==", irregular, I64(0)), I64(CONTIGUOUS), I64(SCATTERED))
-        return builder.select(failed, I64(FAILED), pattern)
+        builder.store(builder.select(active, placed, spread(idle)), builder.inttoptr(hosts, WIDE.as_pointer()), align=1)
+        return _any_set(builder, builder.select(active, builder.or_(outside, skew), WIDE(None)))
 
     return place_lanes
 
 
+has_gaps32, has_gaps64 = map(_gap_finder, (32, 64))
 place_lanes32, place_lanes64 = map(_lane_placer, (32, 64))

@@ -161,9 +161,9 @@ def check_access(machine: Machine, warp: Warp, op: Op, pc: int, lanes: int) -> S
     sanitizer = sanitizer_at(machine.sanitizer, 0)
     values = address_of(machine) + (SPARE if op.access == Access.WRITE else STAGING)
     if op.access == Access.WRITE:
-        contiguous, machine.contiguous = machine.contiguous, values
+        machine.contiguous = values
         call_handler(op.handler, op, warp.registers, lanes, machine)
-        machine.contiguous = contiguous
+        machine.contiguous = 0
     stores = op.access == Access.WRITE or op.access == Access.ASYNC_WRITE
     while lanes:
         lane = lowest_lane(lanes)

@@ -197,12 +197,27 @@ def control(machine: Machine, warp: Warp, op: Op, pc: int, lanes: int) -> Status
 
 
 @native
+def compute(machine: Machine, registers: int, lanes: int, first: int, end: int) -> None:
+    ops = machine.ops
+    for pc in range(first, end):
+        call_handler(op_at(ops, pc).handler, op_at(ops, pc), registers, lanes, machine)
+    for pc in range(first, end if machine.counters else first):
+        counters_at(machine.counters, pc).executions += 1
+        counters_at(machine.counters, pc).lanes += lane_count(lanes)
+
+
+@native
 def run_lanes(machine: Machine, warp: Warp, lanes: int, pc: int, next_parked: int) -> Status:
     """Run lanes that are together until they split, wait, exit, or catch up with the lanes at `next_parked`."""
     ops, registers, counters = machine.ops, warp.registers, machine.counters
     is_diverged, status = lanes != warp.alive, Status.OK
     while pc < next_parked:
         op = op_at(ops, pc)
+        if op.run:
+            end = min(pc + op.run, next_parked)
+            compute(machine, registers, lanes, pc, end)
+            pc = end
+            continue
         if is_diverged and op.members != NONE:
             lanes |= warp.stalled & lanes_at(warp, pc)
             warp.stalled &= ~lanes
