@@ -133,7 +133,7 @@ class Demo:
     def _draw(self, model: tk.nn.Transformer, training: Training, marks: dict[str, float]) -> None:
         from matplotlib.figure import Figure
 
-        figure = Figure(figsize=(14, 8), layout="constrained")
+        figure = Figure(figsize=(14, 6.2), layout="constrained")
         panels = figure.subplot_mosaic([["loss", "holdings"], ["load", "holdings"]], width_ratios=(1, 1.25))
         tk.viz.loss_curve(training.losses, marks=marks, ax=panels["loss"])
         tk.viz.holdings(model, ax=panels["holdings"])

@@ -19,8 +19,6 @@ from toolkit.ops.attention.op import packed_attention
 from toolkit.ops.matmul.op import contract
 from toolkit.program.recompute import recompute
 
-EMBEDDING_STD = 0.02
-
 
 @dataclass(frozen=True, kw_only=True)
 class TransformerConfig:
@@ -135,9 +133,10 @@ class Transformer(Module):
         if not isinstance(config, TransformerConfig):
             raise TypeError(f"config: got {config!r}, wanted a tk.nn.TransformerConfig")
         self.config = config
-        sizes = (config.vocabulary, config.width)
-        self.tokens = Embedding(*sizes, sparse=config.sparse_embeddings, dtype=dtype, device=device, std=EMBEDDING_STD)
-        self.positions = Initializer(dtype, device).normal(config.context, config.width, std=EMBEDDING_STD)
+        # Rows of about unit length; much shorter ones are drowned by what the first block adds.
+        sizes, std = (config.vocabulary, config.width), config.width**-0.5
+        self.tokens = Embedding(*sizes, sparse=config.sparse_embeddings, dtype=dtype, device=device, std=std)
+        self.positions = Initializer(dtype, device).normal(config.context, config.width, std=std)
         self.blocks = [Block(config, dtype, device) for _ in range(config.layers)]
         self.norm = LayerNorm(config.width, config.epsilon, dtype, device)
         self.head = None if config.tie_embeddings else Linear(*sizes[::-1], bias=False, dtype=dtype, device=device)
