@@ -3,15 +3,49 @@
 import toolkit.ops.arithmetic.op
 import toolkit.ops.memory.op
 import toolkit.ops.optimizers.op
-import toolkit.ops.reduce.op  # noqa: F401  (these register Tensor's operators and methods)
+import toolkit.ops.reduce.op
+import toolkit.ops.residual.op  # noqa: F401  (importing an op registers it, and the Tensor methods that it provides)
+from toolkit.ops.activations.op import exp, gelu, log, relu, sqrt, tanh
 from toolkit.ops.attention.op import attention
+from toolkit.ops.cross_entropy.op import cross_entropy
 from toolkit.ops.dropout.op import dropout
+from toolkit.ops.embedding.op import embedding, lookup_table, lookup_table_grad, lookup_table_sparse_grad
+from toolkit.ops.fused_attention.op import fused_attention, fused_attention_grad
+from toolkit.ops.layer_norm.op import fast_ln, fast_ln_grad, layer_norm, layer_norm_grad
 from toolkit.ops.matmul.op import matmul
+from toolkit.ops.moe_aux_loss.op import moe_aux_loss
+from toolkit.ops.moe_combine.op import moe_combine
+from toolkit.ops.moe_gate_dispatch.op import moe_capacity, moe_gate_dispatch, moe_gate_dispatch_grad
+from toolkit.ops.softmax.op import softmax, softmax_grad
 from toolkit.ops.views.op import concatenate
 
 __all__ = [
     "attention",
     "concatenate",
+    "cross_entropy",
     "dropout",
+    "embedding",
+    "exp",
+    "fast_ln",
+    "fast_ln_grad",
+    "fused_attention",
+    "fused_attention_grad",
+    "gelu",
+    "layer_norm",
+    "layer_norm_grad",
+    "log",
+    "lookup_table",
+    "lookup_table_grad",
+    "lookup_table_sparse_grad",
     "matmul",
+    "moe_aux_loss",
+    "moe_capacity",
+    "moe_combine",
+    "moe_gate_dispatch",
+    "moe_gate_dispatch_grad",
+    "relu",
+    "softmax",
+    "softmax_grad",
+    "sqrt",
+    "tanh",
 ]
