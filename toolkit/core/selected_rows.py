@@ -25,7 +25,8 @@ MOST_ROWS = 2**31 - 2
 """Row numbers are sorted as int32, with one more for the ids that are left out."""
 
 
-def _columns_only(spec: Spec, shape: tuple[int, ...]) -> Spec:
+def columns_only(spec: Spec, shape: tuple[int, ...]) -> Spec:
+    """The Spec of a matrix of that shape that has the column splits of `spec`, and no others."""
     placements = [each if each == Shard(1) else Replicate() for each in spec.placements]
     return Spec.from_placements(shape, spec.mesh, placements)
 
@@ -48,7 +49,7 @@ class SelectedRows:
         check_dtype("value", value)
         check_shape("value", value, rows.size, "width")
         self.height = check_integer("height", height, 0, MOST_ROWS)
-        self.spec = _columns_only(value.spec, (self.height, value.shape[1]))
+        self.spec = columns_only(value.spec, (self.height, value.shape[1]))
         """How the dense matrix would be placed."""
         self._rows: Tensor = rows.astype(int64).detach()
         self._value: Tensor = value.detach()
@@ -138,7 +139,7 @@ class SelectedRows:
             return place(source, Tensor(spec, source.dtype, source._device, []))
 
         rows = moved(self._rows, replicated(self._rows.shape, mesh))
-        value = moved(self._value, _columns_only(table.spec, self._value.shape))
+        value = moved(self._value, columns_only(table.spec, self._value.shape))
         return self._with(_rows=rows, _value=value, spec=table.spec)
 
     def __add__(self, other: Any) -> Any:
@@ -146,7 +147,8 @@ class SelectedRows:
         if not isinstance(other, SelectedRows):
             return self.to_dense() + other
         check_shape("other", other, *self.shape)
-        rows, value = (ops["concatenate"](getattr(self, name), getattr(other, name), axis=0) for name in _SLOTS)
+        rows = ops["concatenate"](self._rows, other._rows, axis=0)
+        value = ops["concatenate"](self._value, other._value, axis=0)
         spec = (self if self.mesh else other).spec
         return self._with(_rows=rows, _value=value, spec=spec, _is_merged=False).merge()
 
@@ -159,6 +161,3 @@ class SelectedRows:
 
     def __repr__(self) -> str:
         return f"SelectedRows({self.spec}, capacity={self.capacity}, dtype={self.dtype}, device={self.device!r})"
-
-
-_SLOTS = ("_rows", "_value")

@@ -4,7 +4,7 @@ from toolkit.nn.gpt2 import load_gpt2
 from toolkit.nn.layers import Dropout, Embedding, LayerNorm, Linear
 from toolkit.nn.module import Module
 from toolkit.nn.moe import MoE, Routing
-from toolkit.nn.optimizers import SGD, Adam, AdamW
+from toolkit.nn.optimizers import SGD, Adam, AdamW, clip_grad_norm_
 from toolkit.nn.transformer import Transformer, TransformerConfig
 
 __all__ = [
@@ -20,5 +20,6 @@ __all__ = [
     "Routing",
     "Transformer",
     "TransformerConfig",
+    "clip_grad_norm_",
     "load_gpt2",
 ]

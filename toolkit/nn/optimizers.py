@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import reduce
+from operator import add
 from typing import Any
 
 import numpy as np
 
 from toolkit.core.arguments import check_number
 from toolkit.core.creation import tensor
+from toolkit.core.selected_rows import SelectedRows
 from toolkit.core.tape import no_grad
 from toolkit.core.tensor import Tensor
 from toolkit.devices.dtypes import compute_dtype, int64
 from toolkit.nn.module import load_tensors
+from toolkit.ops.activations.op import sqrt
+from toolkit.ops.clip.op import clip_op, sum_of_squares_op
 from toolkit.ops.memory.op import zeros_like
 from toolkit.ops.optimizers.op import adamw_op, count_step_op, sgd_op
+from toolkit.ops.sparse_optimizers.op import update
 
 
 class Optimizer:
@@ -55,7 +61,10 @@ class Optimizer:
             parameter.grad = None
 
     def step(self) -> None:
-        """Update, in place, every parameter that has a gradient."""
+        """Update, in place, every parameter that has a gradient.
+
+        A sparse gradient updates only its own rows: the others get no momentum and no decay in that step.
+        """
         with no_grad():
             count_step_op(self._steps)
             for parameter, state in zip(self.parameters, self._state, strict=True):
@@ -87,7 +96,7 @@ class SGD(Optimizer):
         super().__init__(parameters, lr, ("velocity",) if momentum else ())
 
     def _update(self, rate: Tensor, parameter: Tensor, state: dict[str, Tensor]) -> None:
-        sgd_op(rate, None, parameter, parameter.grad, state.get("velocity"), **self._settings)
+        update(sgd_op, rate, None, parameter, parameter.grad, state.get("velocity"), **self._settings)
 
 
 class AdamW(Optimizer):
@@ -112,7 +121,7 @@ class AdamW(Optimizer):
         super().__init__(parameters, lr, ("mean", "square_mean"))
 
     def _update(self, rate: Tensor, parameter: Tensor, state: dict[str, Tensor]) -> None:
-        adamw_op(rate, self._steps, parameter, parameter.grad, *state.values(), **self._settings)
+        update(adamw_op, rate, self._steps, parameter, parameter.grad, *state.values(), **self._settings)
 
 
 class Adam(AdamW):
@@ -126,3 +135,36 @@ class Adam(AdamW):
         eps: float = 1e-8,
     ) -> None:
         super().__init__(parameters, lr, betas, eps, weight_decay=0)
+
+
+def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:
+    """Scale the gradients so that their joint 2-norm is at most `max_norm`, and return the norm that they had.
+
+    Nothing is read back from the device. The repeated rows of a sparse gradient are summed first.
+    """
+    limit = float(check_number("max_norm", max_norm, least=0))
+    given = [parameters] if isinstance(parameters, Tensor) else list({id(each): each for each in parameters}.values())
+    for each in given:
+        if not isinstance(each, Tensor):
+            raise TypeError(f"parameters: got {type(each).__name__}, wanted tensors such as model.parameters()")
+    with no_grad():
+        grads = [_scalable_gradient(each) for each in given if each.grad is not None]
+        if not grads:
+            return tensor(0.0, device=given[0].device if given else None)
+        # Sums that are placed alike are added first, so the collectives do not grow with the number of parameters.
+        alike: dict[Any, list[Tensor]] = {}
+        for squares in map(sum_of_squares_op, grads):
+            alike.setdefault(squares.spec, []).append(squares)
+        norm = sqrt(reduce(add, (reduce(add, terms) for terms in alike.values())))
+        for grad in grads:
+            clip_op(grad, norm.astype(compute_dtype(grad.dtype)), max_norm=limit)
+    return norm
+
+
+def _scalable_gradient(parameter: Tensor) -> Tensor:
+    """The tensor to scale in place. A `SelectedRows` may share its memory, so the parameter gets a copy of its own."""
+    if not isinstance(parameter.grad, SelectedRows):
+        return parameter.grad
+    merged = parameter.grad.merge()
+    parameter.grad = merged._with(_value=merged._value.clone())
+    return parameter.grad._value

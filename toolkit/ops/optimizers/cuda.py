@@ -51,18 +51,30 @@ def _adamw_kernel(width: int) -> Any:
 
 
 @functools.cache
+def sgd_update(width: int) -> Any:
+    @device_function
+    def update(parameter, velocity, first, gradient, rate, momentum, weight_decay):
+        """Update the pack at `first`: v = momentum * v + g + weight_decay * p, and p -= rate * v."""
+        values = load_pack(parameter, first, width)
+        direction = gradient + weight_decay * values
+        if velocity is not None:
+            direction += momentum * load_pack(velocity, first, width)
+            store(velocity, first, direction)
+        store(parameter, first, values - rate * direction)
+
+    return update
+
+
+@functools.cache
 def _sgd_kernel(width: int) -> Any:
+    update = sgd_update(width)
+
     @cuda.jit
     def sgd(errors, learning_rate, step, parameter, grad, velocity, momentum, weight_decay):
         """One thread a pack."""
         first = uint32(thread_index() * width)
         if first < parameter.size and errors[0] == 0:
-            values = load_pack(parameter, first, width)
-            direction = load_pack(grad, first, width) + weight_decay * values
-            if velocity is not None:
-                direction += momentum * load_pack(velocity, first, width)
-                store(velocity, first, direction)
-            store(parameter, first, values - learning_rate[0] * direction)
+            update(parameter, velocity, first, load_pack(grad, first, width), learning_rate[0], momentum, weight_decay)
 
     return sgd
 

@@ -41,6 +41,13 @@ def find_rows(errors, rows, ids, section, otherwise):
         store(rows, index, otherwise if row == EMPTY else row)
 
 
+def checked_rows(ctx: Context, ids: DeviceArray, section: Section, otherwise: int = EMPTY) -> DeviceArray:
+    """Each id's row in the section, flat."""
+    rows = ctx.empty((ids.size,), np.int32)
+    ctx.launch(find_rows, blocks_for(ids.size), THREADS, ctx.errors, rows, ids.reshape(ids.size), section, otherwise)
+    return rows
+
+
 @device_function
 def starts_span(keys, place):
     return place == 0 or load(keys, place - 1) != load(keys, place)
@@ -118,9 +125,7 @@ def sum_by_id(
     """Add up the rows of `value` that have equal ids: into that row of `out` or, given `rows`, into its first slots."""
     count, columns, blocks = ids.size, out.shape[1], blocks_for(ids.size)
     # Ids that select nothing get a key past the last row, and so sort to the end.
-    keys = ctx.empty((count,), np.int32)
-    ctx.launch(find_rows, blocks, THREADS, ctx.errors, keys, ids.reshape(count), section, section.held)
-    keys, order = sort_keys(ctx, keys, section.held)
+    keys, order = sort_keys(ctx, checked_rows(ctx, ids, section, otherwise=section.held), section.held)
 
     spans, spans_before = ctx.zeros((out.shape[0], 2), np.int32), None
     if rows is not None:
