@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from numba import cuda
-from numpy import uint32
+from numpy import int64, uint32
 
 from toolkit.core.context import Context
 from toolkit.devices.arrays import flat
@@ -22,10 +22,10 @@ from toolkit.ops.layer_norm.cuda_steps import inverse_deviation
 
 @device_function
 def _read_key(key):
-    """Into registers, once a thread."""
+    """Whether there is a key, and its two words, which then stay in registers."""
     if key is None:
-        return None
-    return key[0], key[1]
+        return False, (int64(0), int64(0))
+    return True, (key[0], key[1])
 
 
 @device_function
@@ -35,9 +35,10 @@ def _global_row(row, dropping):
 
 
 @device_function
-def _drop(pack, key, global_row, column, dropping):
+def _drop(pack, own_key, global_row, column, dropping):
     _, _, first_column, limit, keep_scale = dropping
-    if key is None:
+    has_key, key = own_key
+    if not has_key:
         return pack * keep_scale
     return keep_where(kept_bits(key, global_row, first_column + column, limit), pack * keep_scale)
 
