@@ -113,39 +113,58 @@ def _extensions() -> Iterator[tuple[Any, Any]]:
 
 # Numba freezes a function's globals when it first compiles it. If they have changed since, the code that it
 # reuses no longer matches the description, and must not be stored under it.
-_first_descriptions: weakref.WeakKeyDictionary[types.FunctionType, str] = weakref.WeakKeyDictionary()
+_first_descriptions: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 class _Describer:
+    """Functions and classes are the nodes of a graph. Each is described once, and has links to those it names."""
+
     def __init__(self) -> None:
-        self.known: dict[int, tuple[object, object]] = {}  # holds each object, so that its id stays its own
+        self.nodes: list[Any] = []
+        self.numbers: dict[int, int] = {}
+        self.links: list[Any] = []  # of the node being described
         self.open_modules: set[int] = set()
         self.names: set[str] = set()
-        self.type_modules: list[str] = []
 
     def describe_kernel(self, kernel: Any) -> object:
         """The kernel, and the extensions that it reaches, which are registered apart from what they extend."""
         parts, unused = [self.describe(kernel)], list(_extensions())
-        described_modules: set[str] = set()
-        while True:
-            modules = sorted(set(self.type_modules) - described_modules)
-            used = [template for target, template in unused if self.reaches(target)]
-            if not modules and not used:
-                return parts
-            described_modules.update(modules)
-            unused = [entry for entry in unused if entry[1] not in used]
-            parts += [self.describe(_definitions(module)) for module in modules]
-            for template in used:
-                if not hasattr(template, "_overload_func"):
-                    raise UnknownObjectError
-                parts.append(self.describe((template._overload_func, getattr(template, "_jit_options", None))))
+        for node in self.nodes:  # grows as it is read
+            parts.append(self.describe_node(node))
+            if isinstance(node, type) and _is_numba_type(node):
+                parts.append(self.describe(_definitions(node.__module__)))
+            if node is self.nodes[-1]:
+                while used := [template for target, template in unused if self.reaches(target)]:
+                    unused = [entry for entry in unused if entry[1] not in used]
+                    parts += map(self.describe_extension, used)
+        return parts
+
+    def describe_node(self, node: Any) -> object:
+        self.links = []
+        description = digest(self.describe_class(node) if isinstance(node, type) else self.describe_function(node))
+        identity = digest(description, [id(link) for link in self.links])
+        if _first_descriptions.setdefault(node, identity) != identity:
+            raise UnknownObjectError
+        return description, [self.numbers[id(link)] for link in self.links]
+
+    def link(self, node: Any) -> object:
+        if id(node) not in self.numbers:
+            self.numbers[id(node)] = len(self.nodes)
+            self.nodes.append(node)
+        self.links.append(node)
+        return node.__module__, node.__qualname__
+
+    def describe_extension(self, template: Any) -> object:
+        if not hasattr(template, "_overload_func"):
+            raise UnknownObjectError
+        return self.describe((template._overload_func, getattr(template, "_jit_options", None)))
 
     def reaches(self, target: Any) -> bool:
         if isinstance(target, str):
             return target in self.names
         if _is_pinned(module := getattr(target, "__module__", "numpy")):
             return module == "_operator" or getattr(target, "__name__", "") in self.names
-        return id(target) in self.known
+        return id(target) in self.numbers
 
     def describe(self, value: Any, names: frozenset[str] = frozenset()) -> object:
         """`names` are those that the enclosing function mentions: the attributes it may take of a module."""
@@ -164,10 +183,7 @@ class _Describer:
             return [(self.describe(key), self.describe(item, names)) for key, item in value.items()]
         if isinstance(value, types.ModuleType):
             return self.describe_module(value, names)
-        if id(value) not in self.known:
-            self.known[id(value)] = ("cycle", getattr(value, "__qualname__", "")), value
-            self.known[id(value)] = digest(self.describe_object(value)), value
-        return self.known[id(value)][0]
+        return self.describe_object(value)
 
     def describe_object(self, value: Any) -> object:
         if isinstance(value, types.CodeType):
@@ -177,10 +193,8 @@ class _Describer:
             is_method = not isinstance(getattr(value, "__self__", None), types.ModuleType | None)
             if _is_pinned(module) and "<locals>" not in name and not is_method:
                 return module, name
-            if isinstance(value, types.FunctionType):
-                return self.describe_function(value)
-            if isinstance(value, type):
-                return self.describe_class(value)
+            if isinstance(value, types.FunctionType | type):
+                return self.link(value)
         elif isinstance(value, enum.Enum):
             return self.describe((type(value), value.name, value.value))
         elif isinstance(value, functools.partial):
@@ -194,8 +208,6 @@ class _Describer:
         raise UnknownObjectError
 
     def describe_class(self, kind: type) -> object:
-        if _is_numba_type(kind):
-            self.type_modules.append(kind.__module__)
         members: dict[str, object] = {}
         for base in reversed(kind.__mro__):
             if not _is_pinned(base.__module__):
@@ -224,15 +236,8 @@ class _Describer:
             cells = [cell.cell_contents for cell in function.__closure__ or ()]
         except ValueError as error:
             raise UnknownObjectError from error
-        description = digest(
-            function.__module__,
-            function.__qualname__,
-            self.describe((function.__code__, cells, function.__defaults__, function.__kwdefaults__), names),
-            self.describe({name: scope[name] for name in sorted(names) if name in scope}, names),
-        )
-        if _first_descriptions.setdefault(function, description) != description:
-            raise UnknownObjectError
-        return description
+        named = {name: scope[name] for name in sorted(names) if name in scope}
+        return self.describe((function.__code__, cells, function.__defaults__, function.__kwdefaults__, named), names)
 
     def describe_code(self, code: types.CodeType) -> object:
         return (
