@@ -22,6 +22,8 @@ INSTALL = 'pip install "numba-mesh-toolkit[cu13]" (or "numba-mesh-toolkit[cu12]"
 RESOURCES = struct.Struct("<4q")
 DEBUG_FLAG = '!"Debug Info Version"'
 UNDEFINED_FUNCTION = re.compile(r"\.extern\s+\.func\s*(?:\([^)]*\))?\s*(?!vprintf|__assertfail)[\w$]+\s*\(")
+LIBRARIES_KEPT = 32
+_recent_libraries: dict[str | None, Any] = {}
 
 
 class Assembly(NamedTuple):
@@ -85,7 +87,13 @@ def _compile(kernel: Any, argtypes: tuple[Any, ...], compute_capability: Compute
     options |= {"lineinfo": not chosen.get("debug"), "device": False, "abi": "numba", "cc": compute_capability}
     with _pretend_device(compute_capability), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Could not find source")  # of a kernel typed at a prompt
-        library, _ = _compile_pyfunc_with_fixup(kernel.py_func, argtypes, **options)
+        # Numba's half of the work is the same for every architecture, and is most of it.
+        key = kernel_key(kernel, repr(argtypes))
+        library = _recent_libraries.pop(key, None) or _compile_pyfunc_with_fixup(kernel.py_func, argtypes, **options)[0]
+        if key is not None:
+            _recent_libraries[key] = library
+            if len(_recent_libraries) > LIBRARIES_KEPT:
+                del _recent_libraries[next(iter(_recent_libraries))]
         ptx, *others = library.get_asm_strs(cc=compute_capability)
         if others or UNDEFINED_FUNCTION.search(ptx):  # float16 arithmetic calls CUDA C++
             sources = [*library._linking_files, *(chosen.get("link") or ())]
