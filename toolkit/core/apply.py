@@ -1,4 +1,7 @@
-"""The one way through: check and place (`plan_call`), reshard, run the kernel on each shard, and record."""
+"""The one way through: check and place (`plan_call`), reshard, run the kernel on each shard, and record.
+
+This runs for every op, so it uses plain loops and leaves what it can to the cached `Plan`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,6 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from toolkit.comm import communicator
 from toolkit.core.call import Call
 from toolkit.core.creation import as_tensors
 from toolkit.core.op import Op
@@ -17,7 +19,6 @@ from toolkit.core.reshard import move_once, spread
 from toolkit.core.tape import is_recorded, record
 from toolkit.core.tensor import Tensor
 from toolkit.devices.arrays import Array
-from toolkit.devices.dtypes import FLOATS
 from toolkit.devices.graph import capturing
 
 _MOST_PLANS_AN_OP = 512
@@ -36,11 +37,7 @@ def apply(op: Op, values: Sequence[Any], attrs: dict[str, Any]) -> tuple[Any, ..
         raise RuntimeError(f"{op.name}: it writes in place, which has no gradient; call it under tk.no_grad()")
     outputs = execute(plan, inputs, attrs)
     if wants_grad:
-        tracked = [
-            output if output is not None and output.dtype in FLOATS else None
-            for name, output in zip(op.outputs, outputs, strict=True)
-            if name not in op.constant_outputs
-        ]
+        tracked = [outputs[index] if is_float else None for index, is_float in plan.tracked]
         record(op.name, inputs, tracked, Call(plan, inputs, outputs, attrs).backward)
     return outputs
 
@@ -77,18 +74,16 @@ def execute(plan: Plan, inputs: Sequence[Any], attrs: dict[str, Any]) -> tuple[A
     made = [] if tracing else run_launchers(plan, inputs, attrs)
     version = inputs[0]._version if op.view else None
     outputs: list[Tensor | None] = []
-    for index, (kind, spec) in enumerate(zip(plan.output_types, plan.placed.outputs, strict=True)):
-        if kind is None or spec is None:
-            outputs.append(None)
-        else:
-            pieces = [made[run][index] for run in plan.output_runs[index]] if made else []
-            outputs.append(Tensor(spec, kind.dtype, plan.device, pieces, version))
+    for index, spec, dtype, runs in plan.results:
+        pieces = []
+        for run in runs if made else ():
+            pieces.append(made[run][index])
+        outputs.append(spec and Tensor(spec, dtype, plan.device, pieces, version))
     if tracing:
         tracing.op(plan, inputs, attrs, outputs)
-    for name in op.mutates:
-        written = inputs[op.inputs.index(name)]
-        if written is not None:
-            written._note_write()
+    for index in op.written_positions:
+        if inputs[index] is not None:
+            inputs[index]._note_write()
     return tuple(outputs)
 
 
@@ -98,18 +93,17 @@ def run_launchers(plan: Plan, inputs: Sequence[Any], attrs: dict[str, Any]) -> l
     made = []
     may_have_failed = False
     for run in plan.runs:
-        arrays = [None if value is None else value._pieces[run.piece_index] for value in inputs]
-        if op.view:
-            made.append([inputs[0]._pieces[run.piece_index].reshape(run.output_shapes[0])])
-            continue
-        kinds = zip(run.output_shapes, plan.output_types, strict=True)
-        outputs = [None if shape is None or kind is None else device.empty(shape, kind.dtype) for shape, kind in kinds]
-        if run.has_work:
+        arrays, outputs = [], []
+        for value in inputs:
+            arrays.append(None if value is None else value._pieces[run.piece_index])
+        for kind in run.outputs:
+            outputs.append(kind and (arrays[0].reshape(kind.shape) if op.view else device.empty(*kind)))
+        if run.has_work and not op.view:
             op.launcher(device.family)(run.context, *arrays, *outputs, **attrs)
             may_have_failed |= run.context.reports_errors
         made.append(outputs)
     if (may_have_failed or plan.has_idle_ranks) and not capturing.get():
-        communicator(plan.mesh).check_now(device)
+        plan.communicator.check_now(device)
     if watch := watcher.get():
         watch(plan, inputs, attrs, made)
     return made

@@ -35,6 +35,8 @@ def check_given(**values: Any) -> None:
 
 
 def check_integer(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> int:
+    if type(value) is int and least <= value <= most:  # abstract base classes are slow to ask
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name}: got {value!r}, wanted a whole number")
     return int(check_number(name, value, least, most, kind="a whole number"))
@@ -43,7 +45,7 @@ def check_integer(name: str, value: Any, least: float = -math.inf, most: float =
 def check_number(
     name: str, value: Any, least: float = -math.inf, most: float = math.inf, kind: str = "a number"
 ) -> Any:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if type(value) not in (int, float) and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
         raise TypeError(f"{name}: got {value!r}, wanted {kind}")
     if not least <= float(value) <= most:
         bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"

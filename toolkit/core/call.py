@@ -61,9 +61,7 @@ class Call:
         grads = list(found) if isinstance(found, tuple | list) else [found]
         if len(grads) != len(op.inputs):
             raise ValueError(f"{op.name}: its backward gave {len(grads)} gradients, wanted one for each of {op.inputs}")
-        return [
-            self._checked(*each) for each in zip(op.inputs, grads, self._plan.input_types, self._wanted, strict=True)
-        ]
+        return list(map(self._checked, op.inputs, grads, self._plan.input_types, self._wanted))
 
     def _checked(self, name: str, grad: Any, kind: Any, wanted: bool) -> Any:
         if grad is None or not wanted:
@@ -72,7 +70,7 @@ class Call:
             if isinstance(grad, SelectedRows):
                 return grad
             grad = as_tensors(grad)[0].to(self._plan.device.name)
-        if grad.shape != kind.shape:
+        if grad.spec.shape != kind.shape:
             raise ValueError(
                 f"{self._plan.op.name}: its backward gave shape {grad.shape} for {name}, wanted {kind.shape}"
             )

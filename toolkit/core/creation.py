@@ -24,6 +24,8 @@ from toolkit.sharding import Mesh, Partial, Shard, Spec
 from toolkit.sharding.placements import Placement
 from toolkit.sharding.spec import replicated
 
+_NO_CONVERSION = frozenset([Tensor, type(None)])
+
 
 def tensor(array: Any, dtype: Any = None, device: str | None = None, requires_grad: bool = False) -> Tensor:
     """A copy of `array` on one device. Python floats become float32; arrays keep their dtype."""
@@ -112,7 +114,7 @@ def host_values(data: Any, dtype: Any = None, name: str = "array", python_floats
 
 def as_tensors(*values: Any) -> list[Any]:
     """Tensors and None as they are; anything else as a tensor on the device of the first."""
-    if all(value is None or type(value) is Tensor for value in values):
+    if _NO_CONVERSION.issuperset(map(type, values)):
         return list(values)
     tensors = [value for value in values if isinstance(value, Tensor)]
     device = tensors[0]._device if tensors else get_device()

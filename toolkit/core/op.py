@@ -89,6 +89,7 @@ class Op:
         self.saves = _names("saves", saves, self.arguments)
         self.constant_outputs = _names("constant_outputs", constant_outputs, self.outputs)
         self.mutates = _names("mutates", mutates, self.inputs)
+        self.written_positions = tuple(map(self.inputs.index, self.mutates))
         self.integer_inputs = _names("integer_inputs", integer_inputs, self.inputs)
         self.infer, self.rule, self.backward, self.grad, self.flops, self.view = (
             infer,

@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 
 from toolkit.comm import communicator
+from toolkit.comm.base import Communicator
 from toolkit.core.context import Context
 from toolkit.core.op import Op, TensorType
 from toolkit.devices.base import Device
+from toolkit.devices.dtypes import FLOATS
 from toolkit.sharding import Mesh, Replicate, Spec
 from toolkit.sharding.mesh import ONE_DEVICE
 from toolkit.sharding.result import RuleResult, explained
 from toolkit.sharding.rules import EinsumRule, Shapes, Specs, mesh_of
-from toolkit.sharding.spec import Shape, replicated
+from toolkit.sharding.spec import replicated
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,8 @@ class Run:
 
     piece_index: int
     context: Context
-    output_shapes: tuple[Shape | None, ...]
+    outputs: tuple[TensorType | None, ...]
+    """Their local shapes."""
     has_work: bool
 
 
@@ -45,6 +48,32 @@ class Plan:
     @functools.cached_property
     def mesh(self) -> Mesh:
         return mesh_of(self.placed.inputs)
+
+    @functools.cached_property
+    def communicator(self) -> Communicator:
+        return communicator(self.mesh)
+
+    @functools.cached_property
+    def results(self) -> list[tuple[int, Spec | None, Any, tuple[int, ...]]]:
+        """For each output: its position, its Spec or None, its dtype, and its `output_runs`."""
+        return [
+            (
+                index,
+                kind and self.placed.outputs[index],
+                kind and kind.dtype,
+                self.output_runs[index] if self.runs else (),
+            )
+            for index, kind in enumerate(self.output_types)
+        ]
+
+    @functools.cached_property
+    def tracked(self) -> list[tuple[int, bool]]:
+        """The position of each output for which `backward` has an argument, and whether it can take a gradient."""
+        return [
+            (index, kind is not None and kind.dtype in FLOATS)
+            for index, kind in enumerate(self.output_types)
+            if self.op.outputs[index] not in self.op.constant_outputs
+        ]
 
     @functools.cached_property
     def has_idle_ranks(self) -> bool:
@@ -86,7 +115,7 @@ def make_plan(op: Op, inputs: Sequence[tuple[Spec, np.dtype, Device] | None], at
         if name in op.mutates and old != new:
             raise ValueError(f"{op.name}: {name} is updated in place, so it cannot move from {old} to {new}")
     moves = any(each and each[0] != spec for each, spec in zip(inputs, placed.inputs, strict=True))
-    runs = _runs(op, device, placed) if device.family != "meta" else ((), ())
+    runs = _runs(op, device, placed, output_types) if device.family != "meta" else ((), ())
     return Plan(op, device, input_types, output_types, placed, moves, *runs)
 
 
@@ -99,7 +128,9 @@ def _shared(op: Op, what: str, found: dict[str, Any]) -> Any:
     return next(iter(found.values()))
 
 
-def _runs(op: Op, device: Device, placed: RuleResult) -> tuple[tuple[Run, ...], tuple[tuple[int, ...], ...]]:
+def _runs(
+    op: Op, device: Device, placed: RuleResult, output_types: Sequence[TensorType | None]
+) -> tuple[tuple[Run, ...], tuple[tuple[int, ...], ...]]:
     specs = (*placed.inputs, *placed.outputs)
     mesh = mesh_of(specs)
     ranks = communicator(mesh).ranks
@@ -119,9 +150,10 @@ def _runs(op: Op, device: Device, placed: RuleResult) -> tuple[tuple[Run, ...], 
         place = tuple(mesh.coordinates(rank)[dim] for dim in active)
         if place not in run_at:
             run_at[place] = len(runs)
-            shapes = tuple(None if spec is None else spec.region(rank)[1] for spec in placed.outputs)
+            pairs = zip(placed.outputs, output_types, strict=True)
+            local = tuple(spec and kind and TensorType(spec.region(rank)[1], kind.dtype) for spec, kind in pairs)
             has_work = any(spec and 0 not in spec.region(rank)[1] for spec in (*placed.outputs, *written))
-            runs.append(Run(index, Context(op, device, specs, rank), shapes, has_work))
+            runs.append(Run(index, Context(op, device, specs, rank), local, has_work))
         run_of_rank[rank] = run_at[place]
     output_runs = tuple(
         tuple(run_of_rank.get(spec.owner(rank), run_of_rank[rank]) for rank in ranks) if spec else ()

@@ -44,7 +44,7 @@ class Node:
     def __init__(self, name: str, inputs: Sequence[Any], output_count: int, backward: Callable[..., Any]) -> None:
         self.name, self.output_count, self.time = name, output_count, next(clock)
         self.backward: Callable[..., Any] | None = backward
-        self.edges = [edge_of(value) for value in inputs]
+        self.edges = list(map(edge_of, inputs))
         self.reusable = False  # true of a node that saves nothing, and that several forward passes may share
 
 
@@ -55,7 +55,11 @@ def edge_of(value: Tensor | None) -> Any:
 
 
 def is_recorded(inputs: Sequence[Tensor | None]) -> bool:
-    return grad_enabled.get() and any(value is not None and value._requires_grad for value in inputs)
+    if grad_enabled.get():
+        for value in inputs:
+            if value is not None and value._requires_grad:
+                return True
+    return False
 
 
 def record(name: str, inputs: Sequence[Any], outputs: Sequence[Any], backward: Callable[..., Any]) -> None:
@@ -67,19 +71,16 @@ def record(name: str, inputs: Sequence[Any], outputs: Sequence[Any], backward: C
                 output._node, output._output_index, output._requires_grad = node, index, True
 
 
-class _Sum:
+class _Sum(dict[Any, Any]):
     """Gradients on their way to one value. Those placed alike are added first, so partial sums are reduced once."""
-
-    def __init__(self) -> None:
-        self._by_placement: dict[Any, Any] = {}
 
     def add(self, grad: Any) -> None:
         key = grad.spec if isinstance(grad, Tensor) else None
-        earlier = self._by_placement.get(key)
-        self._by_placement[key] = grad if earlier is None else earlier + grad
+        earlier = self.get(key)
+        self[key] = grad if earlier is None else earlier + grad
 
     def total(self) -> Any:
-        return functools.reduce(operator.add, self._by_placement.values()) if self._by_placement else None
+        return functools.reduce(operator.add, self.values()) if self else None
 
 
 def propagate(
@@ -118,7 +119,7 @@ def propagate(
                     f"backward: the values that {node.name} saved were freed by an earlier backward; "
                     "pass retain_graph=True to that one"
                 )
-            send(node.edges, node.backward(*(each.total() for each in waiting.pop(node))))
+            send(node.edges, node.backward(*map(_Sum.total, waiting.pop(node))))
             if not retain_graph and not node.reusable:
                 node.backward = None
         return [(edge, each.total()) for edge, each in reached.items()]

@@ -27,9 +27,12 @@ def in_float32(launcher: Launcher) -> Launcher:
 
     @functools.wraps(launcher)
     def launch(ctx: Context, *arrays: Any, **attrs: Any) -> None:
-        halves = [index for index, array in enumerate(arrays) if array is not None and array.dtype in HALVES]
-        if not halves:
+        for array in arrays:
+            if array is not None and array.itemsize == 2:
+                break
+        else:
             return launcher(ctx, *arrays, **attrs)
+        halves = [index for index, array in enumerate(arrays) if array is not None and array.dtype in HALVES]
         inputs, wide = ctx.op.inputs, list(arrays)
         for index in halves:
             wide[index] = ctx.empty(arrays[index].shape, float32)

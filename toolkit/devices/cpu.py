@@ -59,7 +59,7 @@ class CpuDevice(Device):
         return array.copy()
 
     def run(self, kernel: Callable[..., Any], *args: Any) -> None:
-        """Call a kernel once. Every piece of work on this device passes through here."""
+        """Call a kernel once, or note it in the graph that is being captured."""
         if graph := capturing.get():
             graph.add(kernel, args)
         else:
@@ -69,8 +69,10 @@ class CpuDevice(Device):
         """Call ``kernel(start, stop, *args)`` over ``range(count)``; `cost` is the rough number of operations."""
         if is_worth_threads(cost):
             self.run(run_in_parallel, kernel, count, args, cost)
-        elif count:
+        elif count and capturing.get():
             self.run(kernel, 0, count, *args)
+        elif count:
+            kernel(0, count, *args)
 
     def fill(self, array: np.ndarray, value: float) -> None:
         self.parallel(_fill_range, array.size, array.reshape(-1), value, cost=array.size)

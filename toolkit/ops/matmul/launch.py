@@ -23,9 +23,14 @@ def _gemm(family: str) -> Any:
     return importlib.import_module(f"toolkit.ops.matmul.{family}").gemm
 
 
-def launch(ctx: Context, *arrays: Array, **attrs: Any) -> None:
-    shapes = _flat_shapes(arrays[0].shape, arrays[1].shape, **attrs)
-    flat = [None if array is None else array.reshape(shape) for array, shape in zip(arrays, shapes, strict=True)]
+def launch(ctx: Context, a: Array, b: Array, bias: Array, out: Array, **attrs: Any) -> None:
+    a_shape, b_shape, bias_shape, out_shape = _flat_shapes(a.shape, b.shape, **attrs)
+    flat = (
+        a.reshape(a_shape),
+        b.reshape(b_shape),
+        None if bias is None else bias.reshape(bias_shape),
+        out.reshape(out_shape),
+    )
     _gemm(ctx.device.family)(ctx, *flat, attrs.get("transpose_a", False), attrs.get("transpose_b", False))
 
 

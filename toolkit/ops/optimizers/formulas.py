@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ class AdamSettings(NamedTuple):
     weight_decay: Any
 
 
+@functools.lru_cache(maxsize=256)
 def adam_settings(dtype: np.dtype, *, beta1: float, beta2: float, epsilon: float, weight_decay: float) -> AdamSettings:
     logs = (math.log(beta) if beta else -math.inf for beta in (beta1, beta2))
     return AdamSettings(*map(compute_dtype(dtype).type, (1 - beta1, 1 - beta2, *logs, epsilon, weight_decay)))
