@@ -15,6 +15,7 @@ from toolkit.core.registry import functions
 from toolkit.devices.arrays import Array
 from toolkit.devices.base import Device
 from toolkit.devices.dtypes import FLOATS
+from toolkit.display import Displayable
 from toolkit.sharding import Mesh, Spec
 from toolkit.sharding.mesh import ONE_DEVICE
 from toolkit.sharding.placements import Placement
@@ -41,7 +42,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Ten
     )
 
 
-class Tensor:
+class Tensor(Displayable):
     """An array on a device, whole or spread over a mesh. Make one with `tk.tensor`, `tk.shard` or `tk.from_local`."""
 
     __slots__ = (
@@ -245,7 +246,8 @@ class Tensor:
     def __repr__(self) -> str:
         details = f"dtype={self.dtype}, device={self.device!r}" + ", requires_grad=True" * self._requires_grad
         # Values of a sharded tensor are left out: showing them would start a collective.
-        if self.mesh is not None or not self._pieces or recorder.get():
+        is_traced = recorder.get() or not isinstance(self._pieces, Sequence)
+        if self.mesh is not None or not self._pieces or is_traced:
             return f"Tensor({self.spec}{f' on {self.mesh}' if self.mesh else ''}, {details})"
         return f"Tensor({np.array2string(self.numpy(), separator=', ', prefix='Tensor(', threshold=200)}, {details})"
 

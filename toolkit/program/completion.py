@@ -137,7 +137,7 @@ class _Completion:
         return [value and self.specs[value] for value in values]
 
     def _ask(self, step: Step) -> Any:
-        shapes = [value and value.shape for value in step.outputs]
+        shapes = [None if value is None else value.shape for value in step.outputs]
         return ask_rule(step.origin, step.origin.rule, self._current(step.inputs), shapes, dict(step.attrs))
 
     def _forward(self, step: Step) -> None:

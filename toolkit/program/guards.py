@@ -52,17 +52,22 @@ class Guard:
         self._views: list[Iterable[Any]] = []
         self._parts: list[tuple[str, Iterable[Any], list[Any]]] = []
         self._pending = collections.deque(roots)
+        self._last: list[tuple[str, Any]] = []  # so that a weight is named for its layer, not for its optimizer
         seen: dict[int, Any] = {}
-        while self._pending:
-            name, value = self._pending.popleft()
+        while self._pending or self._last:
+            name, value = self._pending.popleft() if self._pending else self._last.pop()
             if id(value) not in seen:
                 seen[id(value)] = value
                 self._visit(name, value)
+        self._snapshot: list[Any] = list(itertools.chain.from_iterable(self._views))
+        self.add_tensors(self.tensors)
+
+    def add_tensors(self, tensors: Iterable[Tensor]) -> None:
+        """Also watch whether these tensors keep their memory and their wish for a gradient."""
         for field in ("_pieces", "_requires_grad"):
-            self._watch(
-                f"a tensor's {field[1:]}", _Reading(functools.partial(map, operator.attrgetter(field), self.tensors))
-            )
-        self._snapshot = list(itertools.chain.from_iterable(self._views))
+            view = _Reading(functools.partial(map, operator.attrgetter(field), list(tensors)))
+            self._watch(f"a tensor's {field[1:]}", view)
+            self._snapshot += [*view, *_END]
 
     def holds(self) -> bool:
         return _same(list(itertools.chain.from_iterable(self._views)), self._snapshot)
@@ -133,7 +138,7 @@ class Guard:
             self._watch(name, _Reading(functools.partial(map, vars(value).get, names)))
             # A wrapper adds nothing to the names of what it wraps.
             self._pending.append((name, vars(value).get("__wrapped__")))
-            self._follow(name, [(key, vars(value)[key]) for key in names])
+            self._last.append((name, {key: vars(value)[key] for key in names}))
         else:
             self._pending.append((name, vars(value)))
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from toolkit.core.tensor import Tensor
+from toolkit.display import Displayable
 from toolkit.sharding import Spec
 from toolkit.sharding.placements import Placement
 
@@ -78,7 +79,7 @@ class Step:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Program:
+class Program(Displayable):
     """What one pass of a traced call does."""
 
     name: str

@@ -45,7 +45,7 @@ class StaticFunction(Wrapper):
         "cuda_graph_dispatch_key",
     )
 
-    def __init__(self, function: Callable[..., Any], cuda_graph: bool = False, max_traces: int = 16) -> None:
+    def __init__(self, function: Callable[..., Any], cuda_graph: bool = False, max_traces: int = 64) -> None:
         super().__init__(function)
         if not isinstance(cuda_graph, bool):
             raise TypeError(f"cuda_graph: got {cuda_graph!r}, wanted True or False")
@@ -94,7 +94,10 @@ class StaticFunction(Wrapper):
                     return trace, data, grads
             trace = self._make_trace(layout, data)
             if self._is_stable(trace):
-                self._traces = [(key, trace), *self._traces[: self.max_traces - 1]]
+                # A trace whose tensors have been replaced would only keep them alive.
+                reachable = trace.guard.tensors.keys()
+                useful = [each for each in self._traces if each[0] != key or each[1].guard.tensors.keys() <= reachable]
+                self._traces = [(key, trace), *useful[: self.max_traces - 1]]
             return trace, data, trace.incoming_grads(data) or []
 
     def _make_trace(self, layout: Layout, data: list[Any]) -> Trace:
@@ -164,7 +167,7 @@ class _AwaitedBackward:
             self._scope._release()
 
 
-def to_static(function: Callable[..., Any] | None = None, *, cuda_graph: bool = False, max_traces: int = 16) -> Any:
+def to_static(function: Callable[..., Any] | None = None, *, cuda_graph: bool = False, max_traces: int = 64) -> Any:
     """Trace a function or a layer into programs that stand in for it. Also a decorator, with or without options.
 
     A call is traced again when its shapes, dtypes, placements or other arguments differ, or the Python state that it

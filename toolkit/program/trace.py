@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from toolkit.core.tape import Node, edge_of, grad_enabled, no_grad, phase, placed_like, propagate, setting
 from toolkit.core.tensor import Tensor
 from toolkit.devices import get_device
+from toolkit.display import Displayable
 from toolkit.program.guards import Guard
 from toolkit.program.program import Program, Step, Value, present
-from toolkit.program.recorder import Recorder, Symbol, TraceError
+from toolkit.program.recorder import Recorder, Symbol
 from toolkit.program.scope import ScopePool
 from toolkit.program.trees import Layout, flatten, leaf_names, unflatten
 from toolkit.sharding import Spec
@@ -29,7 +30,7 @@ class Backward(NamedTuple):
     """What it reads besides the forward program's parameters."""
 
 
-class Trace:
+class Trace(Displayable):
     """What `to_static` knows of a call: the header's `prog_attrs`.
 
     `forward` and `backward` are `Program`s; `backward` is None if no output takes a gradient. `parameters` holds the
@@ -66,6 +67,7 @@ class Trace:
         recorder.arguments.clear()
 
         self.parameters = list(recorder.captured.values())
+        guard.add_tensors([each for each in self.parameters if each not in guard.tensors])
         self._sources: list[Any] = [*stand_ins, *[None] * (len(recorder.inputs) - len(stand_ins)), *self.parameters]
         self.differentiable = [
             index < len(self.output_names) and self._leads_back(each) for index, each in enumerate(self._results)
@@ -92,23 +94,23 @@ class Trace:
         """False too of a loss on which the function has called `backward` itself."""
         return grad_enabled.get() and result._requires_grad and (result._node is None or bool(result._node.backward))
 
-    @property
-    def usual_grad_specs(self) -> tuple[Spec | None, ...]:
-        """How `backward` wants the output gradients placed."""
-        outputs = zip(self.forward.outputs, self.differentiable, strict=True)
-        return tuple(value.spec.reduced() if wanted else None for value, wanted in outputs)
-
     def _add_backward(self) -> None:
+        outputs = zip(self.forward.outputs, self.differentiable, strict=True)
+        specs = tuple(value.spec.reduced() if wanted else None for value, wanted in outputs)
+        self.backward = self._backward_if_possible(specs)
+        # If some output cannot take a gradient, the others still may.
+        singly = (tuple(spec if at == index else None for at, spec in enumerate(specs)) for index in range(len(specs)))
+        programs = [self.backward] if self.backward else filter(None, map(self._backward_if_possible, singly))
+        read = dict.fromkeys(value for program in programs for value in (*program.restored, *program.parameters))
+        constants = set(self._recorder.captured) - set(self.forward.parameters)
+        self.forward = dataclasses.replace(self.forward, saved=tuple(each for each in read if each not in constants))
+
+    def _backward_if_possible(self, grad_specs: tuple[Spec | None, ...]) -> Program | None:
         try:
-            self.backward = self.backward_for(self.usual_grad_specs).program
-        except TraceError:
-            raise
+            return self.backward_for(grad_specs).program
         except RuntimeError:
             # Such as an op that has no backward. As in eager code, that is an error only once backward is called.
-            return
-        parameters = set(self.forward.parameters)
-        saved = (*self.backward.restored, *(value for value in self.backward.parameters if value in parameters))
-        self.forward = dataclasses.replace(self.forward, saved=saved)
+            return None
 
     def backward_for(self, grad_specs: tuple[Spec | None, ...]) -> Backward:
         """The backward program for output gradients that are placed so, or absent.
