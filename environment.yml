@@ -10,7 +10,7 @@ dependencies:
   - matplotlib-base>=3.8
   - jupyterlab>=4
   - ipywidgets>=8
-  - pytest>=8
+  - pytest>=9
   - pip
   # The toolkit itself, with numba-cuda and NVIDIA's compiler. For a CUDA 12 driver, write cu12.
   - pip:

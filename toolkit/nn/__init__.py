@@ -1,5 +1,6 @@
 """Layers, optimizers and a transformer, with PyTorch's names and habits."""
 
+from toolkit.nn.fused_attention import FusedAttention
 from toolkit.nn.gpt2 import load_gpt2
 from toolkit.nn.layers import Dropout, Embedding, LayerNorm, Linear
 from toolkit.nn.module import Module
@@ -13,6 +14,7 @@ __all__ = [
     "AdamW",
     "Dropout",
     "Embedding",
+    "FusedAttention",
     "LayerNorm",
     "Linear",
     "MoE",

@@ -11,6 +11,7 @@ from typing import TypeVar
 from toolkit.core.creation import shard
 from toolkit.core.registry import provides
 from toolkit.core.tensor import Tensor
+from toolkit.nn.fused_attention import FusedAttention
 from toolkit.nn.layers import Embedding
 from toolkit.nn.module import Module
 from toolkit.nn.moe import MoE
@@ -24,6 +25,7 @@ Choice = dict[int, Placement]
 # The axis that tensor parallelism splits: heads or hidden units, so that each pair of products needs one reduction.
 _TENSOR_AXES = {
     SelfAttention: {"qkv_weight": 2, "qkv_bias": 1, "out_weight": 0},
+    FusedAttention: {"qkv_weight": 1, "qkv_bias": 1, "out_linear_weight": 0},
     FeedForward: {"up.weight": 0, "up.bias": 0, "down.weight": 1},
     MoE: {"up_weight": 2, "up_bias": 1, "down_weight": 1},
 }
@@ -45,23 +47,28 @@ def parallelize(
     """Spread a model over a mesh, in place. Each strategy names the mesh axis that it uses; make the optimizer after.
 
     data
-        Splits the batch.
+        Splits the batch of a `Transformer`. For another model, shard its input yourself.
     tensor
         Splits attention heads and hidden units, as Megatron does.
     sequence
         Also splits the sequence over the `tensor` axis, between those layers.
     expert
         Splits the experts. The batch is split over this axis too, and tokens reach their experts by all-to-all.
+        That takes one each way if this axis comes after the other batch axes in the mesh, and otherwise more.
     vocabulary
         Splits the rows of embedding tables, and so the logits.
     sharded_parameters
         Splits the batch, and stores each parameter and its optimizer state in slices that are gathered for use.
+        Backward keeps the gathered copies, unless the layer is recomputed.
     """
     if not isinstance(model, Module) or not isinstance(mesh, Mesh):
         raise TypeError(f"parallelize: got {type(model).__name__} and {mesh!r}, wanted a tk.nn.Module and a tk.Mesh")
     layout = _Layout(
         mesh, [data] if isinstance(data, str) else data, tensor, sequence, expert, vocabulary, sharded_parameters
     )
+    _check_layers(model, "tensor", tensor, *_TENSOR_AXES)
+    _check_layers(model, "expert", expert, MoE)
+    _check_layers(model, "vocabulary", vocabulary, Embedding)
     for _, module in model.named_modules():
         module._constraints = {}
         layout.split_parameters(module)
@@ -69,6 +76,17 @@ def parallelize(
     for _, module, name, value in model._slots():
         layout.store_in_slices(module, name, value)
     return model._replace_tensors(lambda module, name, value: shard(value, mesh, layout.placements(value)))
+
+
+def _tensor_axes(module: Module) -> dict[str, int]:
+    return next((axes for kind, axes in _TENSOR_AXES.items() if isinstance(module, kind)), {})
+
+
+def _check_layers(model: Module, argument: str, axis: str | None, *kinds: type) -> None:
+    """A strategy that splits nothing would only repeat the work on every device."""
+    if axis is not None and not any(isinstance(module, kinds) for _, module in model.named_modules()):
+        layers = " or ".join(kind.__name__ for kind in kinds)
+        raise ValueError(f"{argument}: got {axis!r}, but the model has no {layers} layer to split")
 
 
 class _Layout:
@@ -90,6 +108,8 @@ class _Layout:
         self.storage, self.batch = dims(sharded_parameters), dims(*data, expert, sharded_parameters)
         if set(self.tensor) & set(self.batch):
             raise ValueError(f"tensor: got {tensor!r}, wanted a mesh axis that does not also split the batch")
+        if not isinstance(sequence, bool):
+            raise TypeError(f"sequence: got {sequence!r}, wanted True or False; it uses the mesh axis of `tensor`")
         if sequence and not self.tensor:
             raise ValueError("sequence: got True without `tensor`, whose mesh axis it shares")
         self.splits: dict[int, Choice] = {}
@@ -103,7 +123,7 @@ class _Layout:
             self.splits.setdefault(id(value), {}).update(dict.fromkeys(dims, Shard(axis)))
 
     def split_parameters(self, module: Module) -> None:
-        for name, axis in _TENSOR_AXES.get(type(module), {}).items():
+        for name, axis in _tensor_axes(module).items():
             self._split(module.state_dict().get(name), self.tensor, axis)
         if isinstance(module, MoE):
             for name in _EXPERT_PARAMETERS:
@@ -125,10 +145,11 @@ class _Layout:
             self._constrain(module, "ids", self.batch, Shard(0), "the batch is split")
             stream: Choice = {**dict.fromkeys(self.vocabulary, Replicate()), **dict.fromkeys(self.batch, Shard(0))}
             stream.update(dict.fromkeys(self.tensor if self.sequence else (), Shard(1)))
-            module._constrain("embedded", self.mesh, stream, "each id's row comes from the device that holds it")
+            reason = "each id's row comes from the device that holds it" if self.vocabulary else "the sequence is split"
+            module._constrain("embedded", self.mesh, stream, reason)
             entries, exits = ["final"], []
         else:
-            entries, exits = (["input"], ["output"]) if type(module) in _TENSOR_AXES else ([], [])
+            entries, exits = (["input"], ["output"]) if _tensor_axes(module) else ([], [])
         if self.sequence:
             for point in entries:
                 self._constrain(module, point, self.tensor, Replicate(), "the layer needs the whole sequence")

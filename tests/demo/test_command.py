@@ -1,0 +1,94 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from toolkit.__main__ import main
+from toolkit.demo import agreement, run
+from toolkit.devices import device_problem
+from toolkit.ops.layer_norm.op import layer_norm_grad_op
+from toolkit.sharding import einsum_rule
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def demo(tmp_path, capsys):
+    def call(*arguments):
+        status = main(["demo", "--out", str(tmp_path / "out"), *arguments])
+        return status, "".join(capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    monkeypatch.setattr(run, "device_problem", lambda name: "there is no compiler")
+
+
+def test_a_short_run_on_ones_own_text_and_an_uneven_mesh(demo, tmp_path):
+    (tmp_path / "story.txt").write_text("Über den Wolken muß die Freiheit wohl grenzenlos sein.\r\n" * 15, "utf-16")
+    status, output = demo("--steps", "2", "--mesh", "dp=3,tp=2", "--text", str(tmp_path / "story.txt"))
+    assert status == 0
+    assert output.count(": ok: loss") == (1 if device_problem("emulator") else 2)
+    for part in ("story.txt", "Compiling", "tokens a second", "Sample:", "bigram", "all_reduce"):
+        assert part in output
+    assert (tmp_path / "out" / "demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_wrong_rule_fails_the_demo_and_a_missing_compiler_is_named(demo, no_compiler, monkeypatch):
+    forgets_the_sum = einsum_rule("bl1,1,1,bl,bl,bl1->bl1,1,1", unsummed="bl")
+    monkeypatch.setattr(layer_norm_grad_op, "rule", forgets_the_sum)
+    status, output = demo("--steps", "1", "--device", "cpu")
+    assert status == 1
+    assert re.search(r"mesh against one device, on cpu: MISMATCH.*norm", output)
+    assert "skipped, because there is no compiler" in output
+
+
+def test_a_nan_is_a_mismatch():
+    reference = {"loss": np.ones(()), "first": np.ones(2), "second": np.ones(2)}
+    assert agreement.compare(reference, reference).ok
+    difference = agreement.compare(reference | {"second": np.array([1, np.nan])}, reference)
+    assert (difference.ok, difference.worst_parameter) == (False, "second")
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--mesh", "dp=0"], ["--mesh", "pp=2"], ["--mesh", "dp"], ["--steps", "-1"]], ids=str
+)
+def test_bad_options_are_named(demo, capsys, arguments):
+    with pytest.raises(SystemExit, match="2"):
+        demo(*arguments)
+    assert f"argument {arguments[0]}: got '{arguments[1]}'" in capsys.readouterr().err
+
+
+def test_bad_paths_are_named_before_training(demo, tmp_path):
+    (tmp_path / "file").touch()
+    for option, path, message in [
+        ("--text", "absent", "cannot read"),
+        ("--text", "file", "is empty"),
+        ("--out", "file", "cannot write"),
+    ]:
+        status, output = demo(option, str(tmp_path / path))
+        assert (status, message in output, "Training" in output) == (2, True, False)
+
+
+@pytest.mark.slow
+def test_the_default_demo_from_a_wheel_beats_the_bigram_model(tmp_path):
+    pip = [sys.executable, "-m", "pip", "-q"]
+    subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, ROOT], check=True)
+    subprocess.run([*pip, "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("*.whl")], check=True)
+    command = [sys.executable, "-m", "toolkit", "demo"]  # -m looks in the current folder first
+    output = subprocess.run(command, cwd=tmp_path / "site", check=True, capture_output=True, encoding="utf-8").stdout
+    ours, bigram = map(float, re.search(r"Held-out loss: ([\d.]+) .* ([\d.]+)", output).groups())
+    assert ours < bigram
+    assert (tmp_path / "site" / "toolkit" / "demo" / "opticks.txt").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["emulator"], indirect=True)
+def test_the_demo_on_the_emulator(demo, device):
+    status, output = demo("--steps", "2", "--device", device, "--mesh", "ep=2")
+    assert (status, output.count(": ok: loss")) == (0, 2)

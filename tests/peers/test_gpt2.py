@@ -1,0 +1,54 @@
+"""distilgpt2's real weights against Hugging Face transformers."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import toolkit as tk
+from tests.support import assert_close
+from toolkit.nn.gpt2 import hugging_face_name
+
+pytestmark = pytest.mark.slow
+NAME = "distilbert/distilgpt2"
+# "The quick brown fox jumps over the lazy dog" and "I think that the best way to learn is"
+IDS = np.array([[464, 2068, 7586, 21831, 18045, 625, 262, 16931, 3290], [40, 892, 326, 262, 1266, 835, 284, 2193, 318]])
+
+
+@pytest.fixture(scope="module")
+def peer():
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    model = transformers.GPT2LMHeadModel.from_pretrained(NAME).eval()
+    ids = torch.tensor(IDS)
+    result = model(ids, labels=ids)
+    result.loss.backward()
+    grads = {name.removeprefix("transformer."): value.grad.numpy() for name, value in model.named_parameters()}
+    model.generation_config.eos_token_id = None  # go on past the end of a text, as we do
+    greedy = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=20, do_sample=False)
+    return SimpleNamespace(
+        logits=result.logits.detach().numpy(), loss=result.loss.item(), grads=grads, greedy=greedy.numpy()
+    )
+
+
+def check(model, peer):
+    with tk.no_grad():
+        logits_error = np.abs(model(IDS).numpy() - peer.logits).max()
+    assert logits_error <= 1e-3
+    np.testing.assert_array_equal(model.generate(IDS, 20), peer.greedy)
+    loss = model.loss(IDS[:, :-1], IDS[:, 1:])
+    loss.backward()
+    assert_close(loss, peer.loss)
+    for name, parameter in model.named_parameters():
+        theirs = peer.grads[hugging_face_name(name)]
+        assert_close(parameter.grad, (theirs.T if "feed_forward." in name else theirs).reshape(parameter.shape), 1e-3)
+    print(f"largest difference in the logits: {logits_error:.1e}")
+
+
+def test_one_device(peer, device):
+    check(tk.nn.load_gpt2(NAME, device), peer)
+
+
+def test_a_2x2_mesh(peer):
+    model = tk.nn.load_gpt2(NAME, "cpu", tk.Mesh({"dp": 2, "tp": 2}))
+    assert model(IDS).placements == [tk.Shard(0), tk.Replicate()]
+    check(model, peer)

@@ -1,0 +1,40 @@
+"""The manual's examples run, and its list of the public API is the real one."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import toolkit as tk
+from toolkit.core import registry
+from toolkit.devices import device_problem
+
+ROOT = Path(__file__).parents[1]
+EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if EXAMPLE.search(page.read_text("utf-8"))], ids=lambda page: page.name
+)
+def test_examples_run(page, tmp_path, monkeypatch):
+    code = "\n".join(EXAMPLE.findall(page.read_text("utf-8")))
+    if "emulator" in code and (problem := device_problem("emulator")):
+        pytest.skip(problem)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(registry, "ops", dict(registry.ops))
+    script = tmp_path / "examples.py"
+    script.write_text(code, "utf-8")
+    exec(compile(code, script, "exec"), {"__name__": "examples"})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", EXAMPLE.sub("", page.read_text("utf-8")))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("package", ["", "ops", "nn", "sharding", "emulator", "program", "viz"])
+def test_every_public_name_is_in_the_api_page(package):
+    named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", (ROOT / "docs" / "api.md").read_text("utf-8")))))
+    assert set((getattr(tk, package) if package else tk).__all__) - named == set()
