@@ -7,7 +7,7 @@ import threading
 import numpy as np
 
 from toolkit.emulator.faults import kernel_error
-from toolkit.emulator.layout import Status
+from toolkit.emulator.layout import TOTALS, Status
 from toolkit.emulator.printing import print_lanes
 from toolkit.emulator.worker import Job, Worker
 from toolkit.machine import thread_count
@@ -28,8 +28,14 @@ def execute(job: Job) -> np.ndarray | None:
         _finish_together(workers)
     if not job.is_counted:
         return None
-    counters = [worker.counters.view(np.int64) for worker in workers if worker.counters is not None]
-    return np.sum(counters, axis=0).reshape(len(job.program.ops), -1)
+    counters, *others = (
+        worker.counters.view(np.int64).reshape(len(job.program.ops), -1)
+        for worker in workers
+        if worker.counters is not None
+    )
+    for other in others:
+        counters[:, :TOTALS] += other[:, :TOTALS]
+    return counters
 
 
 def _step(worker: Worker, fuel: int) -> bool:

@@ -12,7 +12,7 @@ from toolkit.emulator.arguments import numba_arguments, numba_type, ptx_argument
 from toolkit.emulator.execution import execute
 from toolkit.emulator.limits import ComputeCapability, Dim3, check_launch
 from toolkit.emulator.native import compile_lock
-from toolkit.emulator.profiling import Launch, Profile, count_by_line, open_profiles
+from toolkit.emulator.profiling import Launch, Profile, count_by_line, first_accesses, open_profiles
 from toolkit.emulator.program import Program, translate
 from toolkit.emulator.worker import Job
 
@@ -86,7 +86,7 @@ def _launch(
     _check_kernel_limits(program, grid, block, shared_bytes, capability)
     counters = execute(Job(name, program, arguments, grid, block, shared_bytes, bool(profiles), sanitize))
     if counters is not None:
-        counts = count_by_line(program, counters)
+        counts = *count_by_line(program, counters), first_accesses(program, counters)
         record = Launch(name, kernel, argtypes, program.ptx, grid, block, shared_bytes, capability, *counts)
         for profile in profiles:
             profile.launches.append(record)

@@ -137,7 +137,12 @@ COUNTERS = _record(
     sectors="i8",
     wavefronts="i8",
     ideal_wavefronts="i8",
+    # The op's first access to global or shared memory, which pictures are drawn from.
+    first_global_lanes="i8",
+    first_shared_lanes="i8",
+    first_addresses=("i8", LANES),
 )
+TOTALS = COUNTERS.names.index("first_global_lanes")  # type: ignore[union-attr]
 
 # One host thread's state. Fields that Python sets come first, in the order it packs them.
 MACHINE = _record(

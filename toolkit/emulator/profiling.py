@@ -9,12 +9,13 @@ import linecache
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from toolkit.display import Displayable
 from toolkit.emulator import compiler, limits
-from toolkit.emulator.layout import LANES
+from toolkit.emulator.layout import LANES, TOTALS, Access
 from toolkit.emulator.limits import ComputeCapability, Dim3
 from toolkit.emulator.program import Program
 from toolkit.emulator.sites import SourceLine, own_lines
@@ -76,13 +77,30 @@ def _source_lines(program: Program) -> tuple[list[SourceLine], np.ndarray]:
 
 def count_by_line(program: Program, counters: np.ndarray) -> tuple[list[SourceLine], np.ndarray]:
     """Rows with the fields of `Counts`, from rows with those of `layout.COUNTERS`."""
-    executions, lanes, global_bytes, sectors, wavefronts, ideal = counters.T
+    executions, lanes, global_bytes, sectors, wavefronts, ideal = counters[:, :TOTALS].T
     counted, wide = program.is_counted, program.ops["size"] >= WIDE_BYTES
     by_op = [executions * counted, lanes * counted, lanes * program.flops, global_bytes, global_bytes * wide]
     lines, positions = _source_lines(program)
     table = np.zeros((len(lines), len(by_op) + 3), np.int64)
     np.add.at(table, positions, np.stack([*by_op, sectors, wavefronts, ideal], axis=1))
     return lines, table
+
+
+def first_accesses(program: Program, counters: np.ndarray) -> np.ndarray:
+    """For each op that reached global or shared memory: its line's position, size and kind, and its first access."""
+    ops = np.flatnonzero(counters[:, TOTALS] | counters[:, TOTALS + 1])
+    described = [_source_lines(program)[1][ops], program.ops["size"][ops], program.ops["access"][ops]]
+    return np.column_stack([*described, counters[ops, TOTALS:]])
+
+
+class WarpAccess(NamedTuple):
+    """One instruction's access, by the first warp that ran it."""
+
+    line: SourceLine
+    is_shared: bool
+    is_write: bool
+    size: int
+    addresses: dict[int, int]  # by lane
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +117,15 @@ class Launch:
     compute_capability: ComputeCapability
     _source_lines: list[SourceLine] = field(repr=False)
     _table: np.ndarray = field(repr=False)
+    _accesses: np.ndarray = field(repr=False)
+
+    @property
+    def accesses(self) -> list[WarpAccess]:
+        found = []
+        for position, size, kind, global_lanes, shared_lanes, *addresses in self._accesses.tolist():
+            lanes = {lane: addresses[lane] for lane in range(LANES) if (shared_lanes or global_lanes) >> lane & 1}
+            found.append(WarpAccess(self._source_lines[position], bool(shared_lanes), kind != Access.READ, size, lanes))
+        return found
 
     @property
     def counts(self) -> Counts:
@@ -121,7 +148,7 @@ class Launch:
         return limits.occupancy(threads, self.assembly.registers, shared_bytes, self.compute_capability)
 
 
-class Profile:
+class Profile(Displayable):
     """The launches that were counted. Print it for a table by kernel and by source line."""
 
     def __init__(self, launches: Iterable[Launch] = ()) -> None:
@@ -148,9 +175,8 @@ class Profile:
                 lines[line] = lines.get(line, Counts()) + counts
         return dict(sorted(lines.items()))
 
-    def __repr__(self) -> str:
-        if not self.launches:
-            return "Profile of no launches"
+    def _tables(self) -> tuple[list[list[str]], list[list[str]]]:
+        """By kernel and by source line, each under its headings."""
         kernels = [
             [name, f"{len(kernel.launches):,}", *_cells(kernel.counts), *_resources(kernel.launches)]
             for name, kernel in self.kernels.items()
@@ -162,12 +188,16 @@ class Profile:
             for line in sorted(costliest)
         ]
         heading = "line" if len(lines) <= LINES_SHOWN else f"line (top {LINES_SHOWN} of {len(lines)})"
-        return "\n\n".join(
-            [
-                _table([["kernel", "launches", *COLUMNS, "registers", "spills", "shared", "occupancy"], *kernels]),
-                _table([[heading, *COLUMNS, "source"], *line_rows], left_aligned=(0, len(COLUMNS) + 1)),
-            ]
+        return (
+            [["kernel", "launches", *COLUMNS, "registers", "spills", "shared", "occupancy"], *kernels],
+            [[heading, *COLUMNS, "source"], *line_rows],
         )
+
+    def __repr__(self) -> str:
+        if not self.launches:
+            return "Profile of no launches"
+        kernels, lines = self._tables()
+        return f"{_table(kernels)}\n\n{_table(lines, left_aligned=(0, len(COLUMNS) + 1))}"
 
 
 COLUMNS = ("instructions", "lane use", "FLOPs", "global bytes", "128-bit", "sectors", "wavefronts", "conflicts")

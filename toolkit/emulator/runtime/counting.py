@@ -65,6 +65,10 @@ def count_access(machine: Machine, warp: Warp, op: Op, lanes: int, counters: Cou
             space = region_of(machine, machine.addresses[lane]).space
             global_lanes |= int(space == Space.GLOBAL) << lane
             shared_lanes |= int(space == Space.SHARED) << lane
+    if not (counters.first_global_lanes | counters.first_shared_lanes):
+        counters.first_global_lanes, counters.first_shared_lanes = global_lanes, shared_lanes
+        for lane in range(LANES):
+            counters.first_addresses[lane] = machine.addresses[lane]
     if global_lanes:
         count_global(machine, warp, op, global_lanes, counters)
     if shared_lanes:
