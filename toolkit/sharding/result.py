@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from toolkit.display import Displayable
 from toolkit.sharding.reshard import plan_reshard
 from toolkit.sharding.spec import Spec
 
 
 @dataclass(frozen=True, repr=False)
-class RuleResult:
+class RuleResult(Displayable):
     """It unpacks as ``inputs, outputs``: where the inputs must be, and where the outputs then are."""
 
     inputs: tuple[Spec | None, ...]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -24,6 +25,10 @@ from toolkit.viz.style import BODY, INK, LINE, MUTED, SHADES, SMALL, TITLE
 POINTS_AN_INCH, MARGIN, LINE_HEIGHT = 72, 8, 1.3
 MOST_ENLARGEMENT = 1.3
 Point = tuple[float, float]
+
+
+Key = tuple[Any, str]
+"""A legend entry: the arguments of `Canvas.box`, or a function of the canvas and a box that draws; and its meaning."""
 
 
 class Box(NamedTuple):
@@ -62,8 +67,8 @@ def _font(size: float, bold: bool, mono: bool) -> FontProperties:
 @functools.lru_cache(maxsize=4096)
 def text_width(text: str, size: float = BODY, bold: bool = False, mono: bool = False) -> float:
     font = _font(size, bold, mono)
-    widths = (text_to_path.get_text_width_height_descent(line, font, False)[0] for line in text.split("\n"))
-    return max(widths) * 1.04  # hinting widens small text
+    widths = [text_to_path.get_text_width_height_descent(line, font, False)[0] for line in text.split("\n") if line]
+    return max(widths, default=0) * 1.02
 
 
 class _ScaledText(Text):
@@ -71,17 +76,18 @@ class _ScaledText(Text):
 
     size_on_sheet = BODY
 
-    def _rescale(self) -> None:
+    def _scaled(self) -> Any:
         scale = self.get_transform().get_matrix()[0, 0] * POINTS_AN_INCH / self.figure.dpi
         self.get_fontproperties().set_size(self.size_on_sheet * scale)
+        return rc_context({"text.hinting": "none"})  # hinted text does not keep its proportions
 
     def draw(self, renderer: Any) -> None:
-        self._rescale()
-        super().draw(renderer)
+        with self._scaled():
+            super().draw(renderer)
 
     def get_window_extent(self, *args: Any, **kwargs: Any) -> Any:
-        self._rescale()
-        return super().get_window_extent(*args, **kwargs)
+        with self._scaled():
+            return super().get_window_extent(*args, **kwargs)
 
 
 class Canvas:
@@ -113,6 +119,8 @@ class Canvas:
         upright: bool = False,
     ) -> Box:
         """`y` is the middle of the text. `upright` text reads upwards and is centred on the point."""
+        if not text:
+            return Box(x, y, 0, 0)
         width, height = text_width(text, size, bold, mono), size * LINE_HEIGHT * (text.count("\n") + 1)
         box = Box(x - width * {"left": 0, "center": 0.5, "right": 1}[align], y - height / 2, width, height)
         if upright:
@@ -125,17 +133,26 @@ class Canvas:
         self._add(artist, [box[:2], (box.right, box.bottom)])
         return box
 
-    def label(self, box: Box, text: str, size: float = SMALL, color: str = INK, backed: bool = False) -> bool:
+    def label(
+        self, box: Box, text: str, size: float = SMALL, color: str = INK, backed: bool = False, upright: bool = False
+    ) -> bool:
         """Write in the middle of a box if there is room, and say whether there was."""
         width, height = text_width(text, size), size * 1.15 * (text.count("\n") + 1)
-        if width + 1 + 4 * backed > box.width or height + 2 * backed > box.height:
+        along, across = (box.height, box.width) if upright else (box.width, box.height)
+        if width + 1 + 4 * backed > along or height + 2 * backed > across:
             return False
-        written = self.text(*box.centre, text, size, "center", color)
+        written = self.text(*box.centre, text, size, "center", color, upright=upright)
         if backed:
-            self.box(Box(written.x - 2, written.y, width + 4, written.height), "#ffffffe0", zorder=4)
+            padded = written.grown(2)
+            backing = (
+                written._replace(y=padded.y, height=padded.height)
+                if upright
+                else written._replace(x=padded.x, width=padded.width)
+            )
+            self.box(backing, "#ffffffe0", zorder=4)
         return True
 
-    def box(self, box: Box, fill: str = "none", edge: str = "none", width: float = 0.6, **style: Any) -> Box:
+    def box(self, box: Box, fill: Any = "none", edge: str = "none", width: float = 0.6, **style: Any) -> Box:
         patch = Rectangle(box[:2], box.width, box.height, facecolor=fill, edgecolor=edge, linewidth=width, **style)
         self._add(patch, [box[:2], (box.right, box.bottom)])
         return box
@@ -166,13 +183,16 @@ class Canvas:
         image.set_clim(0, most or 1)
         self._add(image, [box[:2], (box.right, box.bottom)])
 
-    def legend(self, entries: Sequence[tuple[dict[str, Any], str]], gap: float = 14) -> None:
-        """Keys under everything so far. Each is the arguments of `box`, and what such a box means."""
+    def legend(self, entries: Sequence[Key], gap: float = 14) -> None:
+        """Keys under everything so far."""
         x, y, limit = self.left, self.bottom + gap, max(self.right, self.left + 380)
         for style, meaning in entries:
             if x > self.left and x + 17 + text_width(meaning, SMALL) > limit:
                 x, y = self.left, y + 14
-            self.box(Box(x, y - 4.5, 13, 9), **style)
+            if callable(style):
+                style(self, Box(x, y - 4.5, 13, 9))
+            else:
+                self.box(Box(x, y - 4.5, 13, 9), **style)
             x = self.text(x + 17, y, meaning, SMALL).right + 12
 
     def note(self, text: str, color: str = MUTED) -> None:

@@ -15,6 +15,7 @@ from toolkit.nn.module import Module
 from toolkit.sharding import Mesh, Replicate, Spec
 from toolkit.sharding.mesh import ONE_DEVICE
 from toolkit.sharding.spec import replicated
+from toolkit.viz.blocks import PARTIAL
 from toolkit.viz.canvas import Box, Canvas, text_width
 from toolkit.viz.reading import check_type, mesh_name
 from toolkit.viz.style import (
@@ -36,7 +37,6 @@ from toolkit.viz.style import (
 
 ROW, MOST_ROWS = 19, 48
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
-_PARTIAL: dict[str, Any] = {"hatch": "////", "edge": MUTED, "width": 0}
 
 
 def holdings(tensors: Module | Mapping[str, Tensor], *, ax: Axes | None = None) -> Figure:
@@ -74,7 +74,9 @@ def holdings(tensors: Module | Mapping[str, Tensor], *, ax: Axes | None = None) 
     keys = [({"fill": LIGHT_SLATE}, "in its colour: a device's slice"), ({"fill": "white", "edge": LINE}, "not held")]
     keys.append(({"fill": blend(LIGHT_SLATE, "white", 0.7)}, "pale: a full copy on every device"))
     if mesh.size > 1:
-        canvas.legend(keys + [(_PARTIAL, "partial")] * any(spec.partial for spec in specs.values()))
+        canvas.legend(
+            keys + [({**PARTIAL, "fill": LIGHT_SLATE}, "partial")] * any(spec.partial for spec in specs.values())
+        )
 
     whole = sum(value.size * value.dtype.itemsize for value in named.values())
     first = sum(math.prod(specs[name].region(0)[1]) * value.dtype.itemsize for name, value in named.items())
@@ -130,6 +132,6 @@ def _slice(canvas: Canvas, cell: Box, spec: Spec, rank: int, is_copy: bool) -> N
         start, share = offsets[axis] / spec.shape[axis], sizes[axis] / spec.shape[axis]
         held = held.part(start, 0, share, 1) if axis == split[-1] else held.part(0, start, 1, share)
     color = blend(device_color(rank), "white", 0.7 * is_copy)
-    canvas.box(held, color, gid=f"device {rank}", **(_PARTIAL if spec.partial else {}))
+    canvas.box(held, color, gid=f"device {rank}", **(PARTIAL if spec.partial else {}))
     if not is_copy:
         canvas.box(cell, edge=LINE)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from matplotlib.colors import LinearSegmentedColormap, to_hex, to_rgb
 
 INK, MUTED, LINE, PAPER = "#1f2933", "#616e7c", "#c3cbd4", "#f3f5f7"
 SLATE, LIGHT_SLATE = "#4a5d75", "#a9b7c9"
 RED, LIGHT_RED = "#b2182b", "#f9dfe0"
 SHADES = LinearSegmentedColormap.from_list("slate", ["#ffffff", LIGHT_SLATE, SLATE, "#141c27"])
+DROPPED: dict[str, Any] = {"fill": LIGHT_RED, "edge": RED, "width": 0.5}
+DASHES = ((0, (5, 2)), (0, (1, 1.5)), (0, (6, 2, 1, 2)), (0, (10, 3)))
 
 TITLE, BODY, SMALL, TINY = 12.0, 9.0, 8.0, 6.5
 MOST_DEVICES = 64

@@ -13,10 +13,9 @@ from matplotlib.ticker import MaxNLocator
 
 from toolkit.viz.figures import chart, chart_legend, figure_of
 from toolkit.viz.reading import values_of
-from toolkit.viz.style import INK, LIGHT_SLATE, PAPER, RED, SLATE, shortened
+from toolkit.viz.style import DASHES, INK, LIGHT_SLATE, PAPER, RED, SLATE, shortened
 
 SMOOTHED_FROM = 100
-_DASHES = ((0, (5, 2)), (0, (1, 1.5)), (0, (6, 2, 1, 2)), (0, (10, 3)))
 
 
 def loss_curve(losses: Sequence[Any], marks: Mapping[str, float] | None = None, *, ax: Axes | None = None) -> Figure:
@@ -35,7 +34,7 @@ def loss_curve(losses: Sequence[Any], marks: Mapping[str, float] | None = None, 
         entries.append((line, f"mean of {window} steps"))
     if (broken := steps[~np.isfinite(values)]).size:
         entries.append((ax.axvline(broken[0], color=RED, lw=1), f"not finite, first at step {broken[0]}"))
-    for (name, value), dashes in zip((marks or {}).items(), itertools.cycle(_DASHES)):
+    for (name, value), dashes in zip((marks or {}).items(), itertools.cycle(DASHES)):
         line = ax.axhline(float(value), color=INK, lw=1, linestyle=dashes)
         entries.append((line, f"{shortened(str(name))}: {float(value):.3f}"))
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))

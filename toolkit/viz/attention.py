@@ -1,0 +1,177 @@
+"""Attention: heads on devices, the tiles that the kernel visits, and the probabilities."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_hex, to_rgb
+from matplotlib.figure import Figure
+
+from toolkit.core.arguments import check_integer, check_shape
+from toolkit.core.tensor import Tensor
+from toolkit.devices.dtypes import float32
+from toolkit.ops.attention.op import causal_offset
+from toolkit.sharding import Spec
+from toolkit.viz.blocks import View, block_keys, cuts, draw_whole
+from toolkit.viz.canvas import Box, Canvas, Key, text_width
+from toolkit.viz.meshes import draw_chip
+from toolkit.viz.reading import mesh_name, spec_of, values_of
+from toolkit.viz.style import INK, LIGHT_SLATE, LINE, MUTED, SHADES, SLATE, SMALL, TINY, device_color, shortened
+from toolkit.viz.tensors import label_axes
+
+AXES = ("batch", "position", "head", "size")
+SIDE, MOST_PIXELS, MOST_TILE_LINES, MOST_MAPS, MOST_LABELS = 220, 512, 64, 16, 32
+
+
+def attention_heads(q: Tensor | Spec, k: Tensor | Spec | None = None, *, ax: Axes | None = None) -> Figure:
+    """Which device has which heads and positions of q [batch, length, heads, size], and of k if it is given."""
+    specs = {name: spec_of(name, value) for name, value in {"q": q, "k": k}.items() if value is not None}
+    canvas, x = Canvas(ax), 0.0
+    for name, spec in specs.items():
+        check_shape(name, spec, *AXES)
+        sheets = len(View([spec], 1, 1, face=(1, 2)).sheets)
+        columns, rows = min(sheets, 4), -(-sheets // 4)
+        view = View([spec], min(280 * columns, 600), 100 * rows, face=(1, 2), stretch=True)
+        x, y = (0, canvas.bottom + 26) if x and columns > 1 else (x, 0)
+        canvas.text(x, y, f"{name}  {spec}", SMALL, mono=True, bold=True)
+        label_axes(canvas, view, spec, draw_whole(canvas, view, spec, x, y + 36), AXES)
+        x = canvas.right + 50
+    canvas.legend(block_keys(list(specs.values())))
+    return canvas.finish("Heads on devices", f"On {mesh_name(specs['q'].mesh)}")
+
+
+def attention_tiles(
+    q: Tensor | Spec,
+    k: Tensor | Spec | None = None,
+    mask: Any = None,
+    causal: bool | str = False,
+    *,
+    tile: tuple[int, int] | None = None,
+    ax: Axes | None = None,
+) -> Figure:
+    """For the first head: the scores that count, and the tiles that the forward CUDA kernel computes and skips.
+
+    The arguments are those of `tk.ops.attention`. `tile` is a warp's queries and the keys of a step; by default they
+    are what the launcher chooses on compute capability 8.0, which needs numba-cuda.
+    """
+    spec = spec_of("q", q)
+    key_spec = spec if k is None else spec_of("k", k)
+    for name, each in (("q", spec), ("k", key_spec)):
+        check_shape(name, each, *AXES)
+        check_integer(f"{name}'s length", each.shape[1], least=1)
+    queries, keys = spec.shape[1], key_spec.shape[1]
+    offset = causal_offset(causal, queries, keys)
+    rows, columns = (check_integer("tile", each, least=1) for each in tile or _launchers_tile(q, spec))
+    aspect = min(max(keys / queries, 0.4), 2.5)
+    seen = Box(0, 0, SIDE * min(aspect, 1.2), SIDE * min(aspect, 1.2) / aspect)
+    tiles = seen._replace(x=seen.right + 60)
+
+    canvas = Canvas(ax)
+    canvas.image(seen, np.array([to_rgb("white"), to_rgb(SLATE)])[_visible(queries, keys, mask, offset).astype(int)])
+    visited = total = 0
+    owners = {spec.region(rank)[0][1]: rank for rank in reversed(range(spec.mesh.size)) if spec.region(rank)[1][1]}
+    is_fine = max(queries / rows, keys / columns) > MOST_TILE_LINES
+    for shard, first, stop, steps in _tile_rows(spec, keys, offset, rows, columns):
+        band, across = tiles.part(0, first / queries, 1, (stop - first) / queries), -(-keys // columns)
+        color = device_color(owners.get(shard, 0))
+        canvas.box(band.part(0, 0, min(steps * columns / keys, 1), 1), color, gid="visited")
+        visited, total = visited + steps, total + across
+        if not is_fine:
+            canvas.line([band[:2], (band.right, band.y)], MUTED, 0.4)
+    for start in () if is_fine else range(columns, keys, columns):
+        canvas.line([tiles.part(start / keys, down, 0, 0)[:2] for down in (0, 1)], MUTED, 0.4)
+    for start, stop in cuts([spec], 1) if spec.splits[1] else ():
+        side = tiles.part(1, start / queries, 0, (stop - start) / queries)
+        draw_chip(canvas, side._replace(x=side.x + 4, width=20), owners.get(start, 0))
+    for box, heading in ((seen, "the mask"), (tiles, f"tiles of {rows} by {columns}")):
+        _frame(canvas, box, heading, queries, keys)
+    legend: list[Key] = [({"fill": SLATE}, "the query sees the key")]
+    legend += [({"fill": device_color(0)}, "computed, in the device's colour")]
+    canvas.legend([*legend, ({"fill": "white", "edge": LINE}, "hidden, or skipped")])
+    if mask is not None:
+        canvas.note("Only causality skips tiles. A mask is applied to scores that have been computed.")
+    return canvas.finish("Tiles visited and skipped", f"{visited:,} of {total:,} tiles of a head are computed")
+
+
+def _launchers_tile(q: Any, spec: Spec) -> tuple[int, int]:
+    try:
+        from toolkit.ops.attention.cuda import choose_tiling
+    except ImportError as error:
+        raise ImportError("tile: without numba-cuda the kernel's is not known; give one, such as (16, 32)") from error
+    tiling, _ = choose_tiling(getattr(q, "dtype", float32), spec.shape[3], (8, 0), is_backward=False, is_plain=True)
+    return tiling.warp_rows, tiling.step
+
+
+def _tile_rows(spec: Spec, keys: int, offset: int | None, rows: int, columns: int) -> Iterator[tuple[int, ...]]:
+    """Each warp's shard, its queries, and the steps up to the last key that one of them sees."""
+    for shard, shard_stop in cuts([spec], 1):
+        for first in range(shard, shard_stop, rows):
+            stop = min(first + rows, shard_stop)
+            keys_seen = keys if offset is None else min(max(stop + offset, 0), keys)
+            yield shard, first, stop, -(-keys_seen // columns)
+
+
+def _visible(queries: int, keys: int, mask: Any, offset: int | None) -> np.ndarray:
+    query, key = np.ix_(*(np.linspace(0, n - 1, min(n, MOST_PIXELS)).round().astype(int) for n in (queries, keys)))
+    visible = key <= query + (keys if offset is None else offset)
+    if mask is None:
+        return visible
+    values = np.atleast_2d(values_of(mask))
+    if values.shape[-2] not in (1, queries) or values.shape[-1] not in (1, keys):
+        raise ValueError(f"mask: got shape {values.shape}, wanted one that broadcasts to [..., {queries}, {keys}]")
+    values = np.broadcast_to(values[(0,) * (values.ndim - 2)], (queries, keys))[query, key]
+    return visible & (values if values.dtype == bool else values.astype(float) > -100)  # exp(-100) is as good as 0
+
+
+def _frame(canvas: Canvas, box: Box, heading: str, queries: int, keys: int) -> None:
+    canvas.box(box, edge=INK, zorder=3)
+    canvas.text(box.x, box.y - 10, heading, bold=True)
+    for share, text in ((0, "0"), (0.5, "key"), (1, str(keys))):
+        canvas.text(box.x + share * box.width, box.bottom + 8, text, SMALL, "center", MUTED)
+    canvas.text(box.x - 4, box.y + 3, "0", SMALL, "right", MUTED)
+    canvas.text(box.x - 4, box.bottom - 3, str(queries), SMALL, "right", MUTED)
+    canvas.text(box.x - 9, box.centre[1], "query", SMALL, color=MUTED, upright=True)
+
+
+def attention_maps(
+    probabilities: Any,
+    labels: Sequence[str] | None = None,
+    heads: Sequence[int] | None = None,
+    *,
+    ax: Axes | None = None,
+) -> Figure:
+    """Probabilities [heads, queries, keys], or the first of a batch of them. `labels` names the keys' tokens.
+
+    It shows the `heads` that are listed, or else the first 16.
+    """
+    values = values_of(probabilities).astype(float)
+    if values.ndim not in (2, 3, 4) or not values.size:
+        raise ValueError(f"probabilities: got shape {values.shape}, wanted [heads, queries, keys]")
+    values = values[None] if values.ndim == 2 else values[0] if values.ndim == 4 else values
+    count, queries, keys = values.shape
+    shown = [check_integer("heads", head, 0, count - 1) for head in (range(count) if heads is None else heads)]
+    if labels is not None and len(labels) != keys:
+        raise ValueError(f"labels: got {len(labels)}, wanted one for each of the {keys} keys")
+    names = [shortened(str(label), 12) for label in labels] if labels is not None and keys <= MOST_LABELS else []
+    width = max(130, 9 * len(names))
+    size, across = Box(0, 0, width, min(max(width * queries / keys, 9), 2 * width)), max(600 // width, 1)
+    shown = shown[:MOST_MAPS]
+
+    canvas = Canvas(ax)
+    for place, head in enumerate(shown):
+        row, column = divmod(place, across)
+        box = size._replace(x=column * (size.width + 12), y=row * (size.height + 24))
+        canvas.image(box, values[head])
+        canvas.box(box, edge=LIGHT_SLATE)
+        canvas.text(box.x, box.y - 8, f"head {head}", SMALL)
+        for index, name in enumerate(names[keys - queries :] if column == 0 and queries <= keys else ()):
+            canvas.text(box.x - 3, box.y + (index + 0.5) * box.height / queries, name, TINY, "right")
+        for index, name in enumerate(names if row == (len(shown) - 1) // across else ()):
+            x, y = box.x + (index + 0.5) * box.width / keys, box.bottom + 3 + text_width(name, TINY) / 2
+            canvas.text(x, y, name, TINY, upright=True)
+    shares = {0.0: "probability 0", 0.25: "0.25", 0.5: "0.5", 1.0: "1"}
+    canvas.legend([({"fill": to_hex(SHADES(share)), "edge": LINE}, text) for share, text in shares.items()])
+    return canvas.finish("Attention maps", f"A row is a query, and a column a key. {len(shown)} of {count} heads.")
