@@ -78,7 +78,7 @@ def execute(plan: Plan, inputs: Sequence[Any], attrs: dict[str, Any]) -> tuple[A
         pieces = []
         for run in runs if made else ():
             pieces.append(made[run][index])
-        outputs.append(spec and Tensor(spec, dtype, plan.device, pieces, version))
+        outputs.append(None if spec is None else Tensor(spec, dtype, plan.device, pieces, version))
     if tracing:
         tracing.op(plan, inputs, attrs, outputs)
     for index in op.written_positions:
@@ -93,7 +93,8 @@ def run_launchers(plan: Plan, inputs: Sequence[Any], attrs: dict[str, Any]) -> l
     made = []
     may_have_failed = False
     for run in plan.runs:
-        arrays, outputs = [], []
+        arrays: list[Array] = []
+        outputs = []
         for value in inputs:
             arrays.append(None if value is None else value._pieces[run.piece_index])
         for kind in run.outputs:

@@ -151,7 +151,9 @@ def _runs(
         if place not in run_at:
             run_at[place] = len(runs)
             pairs = zip(placed.outputs, output_types, strict=True)
-            local = tuple(spec and kind and TensorType(spec.region(rank)[1], kind.dtype) for spec, kind in pairs)
+            local = tuple(
+                TensorType(spec.region(rank)[1], kind.dtype) if spec and kind else None for spec, kind in pairs
+            )
             has_work = any(spec and 0 not in spec.region(rank)[1] for spec in (*placed.outputs, *written))
             runs.append(Run(index, Context(op, device, specs, rank), local, has_work))
         run_of_rank[rank] = run_at[place]
