@@ -4,7 +4,7 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11
-  - numba>=0.61
+  - numba>=0.62
   - numpy>=2
   - scipy>=1.13
   - matplotlib-base>=3.8
