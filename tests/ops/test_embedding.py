@@ -1,3 +1,4 @@
+import functools
 import tracemalloc
 
 import numpy as np
@@ -34,7 +35,7 @@ def assert_looks_up(ids, table, device, padding_idx=None, sparse=False):
 
 
 def skewed_ids(height, *shape):
-    return (np.random.default_rng(0).random(shape) ** 4 * height).astype(np.int64)
+    return np.asarray(np.random.default_rng(0).random(shape) ** 4 * height).astype(np.int64)
 
 
 @both_gradients
@@ -48,7 +49,7 @@ def test_the_padding_row_gives_zeros_and_gets_no_gradient(device, sparse):
 def test_any_sizes_match_the_reference(device, data):
     height = data.draw(st.sampled_from([1, 2, 7, 255, 256, 257, 2048, 70000]))
     shape = data.draw(st.lists(st.integers(0, 30), max_size=2))
-    ids = np.asarray(skewed_ids(height, *shape))
+    ids = skewed_ids(height, *shape)
     ids = height - 1 - ids if data.draw(st.booleans()) else ids
     table = normal(height, data.draw(st.sampled_from([0, 1, 3, 12])))
     padding_idx = data.draw(st.sampled_from([None, 0, height - 1]))
@@ -158,9 +159,11 @@ def test_a_sparse_step_on_ten_million_rows_allocates_nothing_of_that_size(dtype)
 
 
 @both_gradients
-def test_sharding_changes_nothing(device, sparse):
-    ids = skewed_ids(5, 3, 4)
-    assert_sharding_changes_nothing(lambda *inputs: embedding(*inputs, 1, sparse), ids, normal(5, 7), device=device)
+@pytest.mark.parametrize("shape", [(3, 4), ()])
+def test_sharding_changes_nothing(device, sparse, shape):
+    ids = np.asarray(4 - skewed_ids(5, *shape))
+    function = functools.partial(embedding, padding_idx=1, sparse=sparse)
+    assert_sharding_changes_nothing(function, ids, normal(5, 7), device=device, samples=40 if device == "cpu" else 8)
 
 
 @both_gradients

@@ -163,9 +163,10 @@ def test_gradients_through_dispatch_and_combine(device, dtype, gate_dtype, width
     assert_matches_reference(ours, theirs, *arrays, device=device, tolerance=coarsest)
 
 
-def test_outputs_too_large_for_the_caches():
+@pytest.mark.parametrize("k", [2, 3])
+def test_outputs_too_large_for_the_caches(k):
     """The cpu kernels then use streaming stores and several threads."""
-    attrs = {"k": 3, "capacity": 1500}
+    attrs = {"k": k, "capacity": 525 * k}
     ours, theirs = layer(moe_gate_dispatch, moe_combine, **attrs), layer(reference.dispatch, reference.combine, **attrs)
     assert_matches_reference(ours, theirs, normal(2100, 1024), reference.spaced_gates(2100, 4), device="cpu")
 

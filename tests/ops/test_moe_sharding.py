@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -30,7 +32,8 @@ def layer(x, gates, bias=None, *, between=lambda y: y * y, **attrs):
 )
 def test_sharding_changes_nothing(device, attrs):
     arrays = normal(12, 7), reference.spaced_gates(12, 4), np.float32([0.1, 0, 0.3, 0.07])
-    assert_sharding_changes_nothing(lambda *inputs: layer(*inputs, capacity=1, **attrs), *arrays, device=device)
+    function = functools.partial(layer, capacity=1, **attrs)
+    assert_sharding_changes_nothing(function, *arrays, device=device, samples=40 if device == "cpu" else 8)
 
 
 def test_a_token_split_that_keeps_groups_whole_needs_no_collective(device):

@@ -44,7 +44,6 @@ def locate(
 
 @kernel
 def zero_unused_rows(start, stop, buffer, used, streams):
-    # Each expert's unused rows come last, so every range has a like share of them.
     for row in range(start, stop):
         if not used[row]:
             zero_row(buffer, row, streams)
@@ -55,35 +54,32 @@ def zero_unused(ctx: Context, buffer: np.ndarray, used: np.ndarray) -> None:
     ctx.parallel(zero_unused_rows, used.size, buffer, used, is_streamed(buffer), cost=buffer.size // 4)
 
 
+@inline
+def term_of(rows, weights, token, choice, real):
+    """A choice's row and weight. The row is NO_ROW if the choice adds nothing, or lies past the last."""
+    if choice >= rows.shape[1]:
+        return NO_ROW, real(0)
+    weight = real(1)
+    if weights is not None:
+        weight = real(weights[token, choice])
+    return rows[token, choice] if weight != 0 else NO_ROW, weight
+
+
 @kernel
 def gather_rows(start, stop, out, buffer, rows, weights, streams):
-    """Sum each token's rows, weighted unless `weights` is None. Two rows at a time keep two streams in flight."""
-    k, real = rows.shape[1], out.dtype.type
+    """Sum each token's rows, weighted unless `weights` is None. Two at a time, so that top-2 takes one pass."""
+    k = rows.shape[1]
     for token in range(start, stop):
-        waiting, waiting_weight, is_first = NO_ROW, real(0), True
-        for choice in range(k + 1):
-            row, weight = NO_ROW, real(1)
-            if choice < k:
-                row = rows[token, choice]
-                if weights is not None:
-                    weight = real(weights[token, choice])
-                if row == NO_ROW or weight == 0:
-                    continue
-                if waiting == NO_ROW:
-                    waiting, waiting_weight = row, weight
-                    continue
-            elif waiting == NO_ROW:
-                break
+        for choice in range(0, max(k, 1), 2):
+            row, weight = term_of(rows, weights, token, choice, out.dtype.type)
+            next_row, next_weight = term_of(rows, weights, token, choice + 1, out.dtype.type)
             for column in range(0, out.shape[1], simd.lanes(out)):
-                total = waiting_weight * take(buffer, waiting, column)
+                total = take(out, token, column) if choice else simd.full(out, 0)
                 if row != NO_ROW:
                     total += weight * take(buffer, row, column)
-                if not is_first:
-                    total += take(out, token, column)
-                put(out, token, column, total, streams and choice >= k - 1)
-            waiting, is_first = NO_ROW, False
-        if is_first:
-            zero_row(out, token, streams)
+                if next_row != NO_ROW:
+                    total += next_weight * take(buffer, next_row, column)
+                put(out, token, column, total, streams and k <= 2)
     simd.fence()
 
 
