@@ -1,0 +1,95 @@
+"""`check_grad` on hand-written backwards, right and wrong."""
+
+import numpy as np
+import pytest
+
+import toolkit as tk
+from tests.support import normal
+
+
+def elementwise(function, derivative, **fields):
+    def backward(call, grad):
+        return (derivative(call.x.numpy()) * grad.numpy()).astype(grad.dtype)
+
+    return tk.Op("mine", inputs=("x",), numpy=function, saves=("x",), backward=backward, **fields)
+
+
+def only(dtype):
+    def infer(x):
+        if x.dtype != dtype:
+            raise TypeError(f"x: wanted {dtype}")
+        return x
+
+    return infer
+
+
+def test_a_right_backward_passes_in_float64():
+    report = tk.check_grad(elementwise(np.sin, np.cos), normal(3, 4))
+    assert report.ok and report.trials == 12
+    assert "matches finite differences for x" in str(report) and "in float64" in str(report)
+
+
+def test_a_wrong_factor_is_named():
+    report = tk.check_grad(elementwise(np.square, lambda x: x), np.array([[3.0, 4.0], [5.0, 6.0]]))
+    assert report.counterexample.inputs["x"].tolist() == [[3]]
+    assert str(report).startswith("FAILED: the backward of mine differs")
+    assert "x.grad[0, 0] is" in str(report) and "a ratio of 0.5)" in str(report)
+
+
+@pytest.mark.parametrize(
+    "derivative",
+    [lambda x: np.cos(x) * 1.0001, np.zeros_like, lambda x: np.where(x > 1, np.nan, np.cos(x))],
+    ids=["slightly off", "zero", "NaN"],
+)
+def test_wrong_backwards_fail(derivative):
+    assert not tk.check_grad(elementwise(np.sin, derivative), normal(5, 6))
+
+
+def test_a_missing_gradient_fails():
+    op = tk.Op("mine", inputs=("x", "y"), numpy=np.add, backward=lambda call, grad: (grad, None))
+    assert "y.grad[0] is 0 from the backward" in str(tk.check_grad(op, normal(3), normal(3)))
+    assert tk.check_grad(op, tk.tensor(normal(3), requires_grad=True), normal(3))
+
+
+def test_one_wrong_element_of_many_is_found_beyond_the_sample():
+    def derivative(x):
+        return np.cos(x) + (np.arange(x.size) == 777)
+
+    report = tk.check_grad(elementwise(np.sin, derivative), normal(1000), samples=5)
+    assert "along a random direction" in str(report) and not report.ok
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [(tk.float32, 1.02), (tk.float16, 1.3)], ids=str)
+def test_an_op_that_takes_no_float64(dtype, factor):
+    x = normal(5, 6, dtype=dtype)
+    report = tk.check_grad(elementwise(np.sin, np.cos, infer=only(dtype)), x)
+    assert report and f"in {dtype}" in str(report)
+    assert not tk.check_grad(elementwise(np.sin, lambda x: np.cos(x) * factor, infer=only(dtype)), x)
+
+
+def test_a_kink_is_left_out_but_hides_no_mistake():
+    x = np.array([0.0, 1e-7, 1.0, -2.0, 3.0])
+    report = tk.check_grad(elementwise(np.abs, lambda x: np.where(x > 0, 1, -1)), x)
+    assert report and "2 more lay at a kink" in str(report)
+    assert not tk.check_grad(elementwise(np.abs, np.ones_like), x)
+    with pytest.raises(ValueError, match="most examples lie at a kink"):
+        tk.check_grad(elementwise(np.abs, np.ones_like), np.zeros(3))
+
+
+@pytest.mark.parametrize("scale", [1e-5, 1e5])
+def test_the_step_follows_the_size_of_the_values(scale):
+    x = (1 + np.abs(normal(6, dtype=tk.float64))) * scale
+    assert tk.check_grad(elementwise(np.log, np.reciprocal), x).trials == 6
+    assert not tk.check_grad(elementwise(np.log, lambda x: 1.01 / x), x)
+
+
+def test_a_function_with_dropout_and_an_op_by_name():
+    assert tk.check_grad(lambda x, y: tk.ops.dropout(x * y), normal(3, 4), normal(4))
+    assert tk.check_grad("transpose", normal(2, 3, 4), axes=(2, 0, 1))
+
+
+def test_there_must_be_a_gradient():
+    with pytest.raises(ValueError, match="no gradient to check"):
+        tk.check_grad("clone", np.arange(3))
+    with pytest.raises(NotImplementedError, match="it has no backward"):
+        tk.check_grad(tk.Op("mine", inputs=("x",), numpy=np.sin), normal(3))
