@@ -152,7 +152,9 @@ class Transformer(Module):
         stop = start + ids.shape[1]
         if stop > self.config.context:
             raise ValueError(f"ids: got {stop} positions, wanted at most context = {self.config.context}")
-        x = self._placed("embedded", self.tokens(self._placed("ids", ids))) + self._used("positions")[start:stop]
+        table = self.tokens._used("weight")  # a sharded table is gathered once, though a tied one is used twice
+        rows = ops.embedding(self._placed("ids", ids), table, self.tokens.padding_idx, self.tokens.sparse)
+        x = self._placed("embedded", rows) + self._used("positions")[start:stop]
         x = ops.dropout(x, self.config.dropout, self.training)
         for block in self.blocks:
             if self.config.recompute and cache is None:
@@ -163,7 +165,7 @@ class Transformer(Module):
                 x = block(x, cache, routings)
         if cache is not None:
             cache["length"] = stop
-        table = (self.head or self.tokens)._used("weight")
+        table = self.head._used("weight") if self.head else table
         return ops.matmul(self._placed("final", self.norm(x)), table, transpose_b=True)
 
     def loss(self, ids: Any, labels: Any, routings: list[Routing] | None = None) -> Tensor:
