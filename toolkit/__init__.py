@@ -18,6 +18,9 @@ from toolkit.core.tape import no_grad
 from toolkit.core.tensor import Tensor
 from toolkit.devices.dtypes import bfloat16, float16, float32, float64, int32, int64
 from toolkit.nn.checkpoints import load, save
+from toolkit.plans.compare import compare_plans
+from toolkit.plans.hardware import Hardware
+from toolkit.plans.pricing import price
 from toolkit.plans.strategy import parallelize
 from toolkit.program.recompute import recompute
 from toolkit.program.static import to_static
@@ -27,6 +30,7 @@ if _TYPE_CHECKING:
     from toolkit import viz
 
 __all__ = [
+    "Hardware",
     "Mesh",
     "Op",
     "Partial",
@@ -37,6 +41,7 @@ __all__ = [
     "bfloat16",
     "check_grad",
     "check_rule",
+    "compare_plans",
     "emulator",
     "float16",
     "float32",
@@ -50,6 +55,7 @@ __all__ = [
     "no_grad",
     "ops",
     "parallelize",
+    "price",
     "program",
     "recompute",
     "rule",

@@ -154,3 +154,10 @@ def test_ranks_that_disagree_get_an_error_and_can_go_on():
     with pytest.raises(RuntimeError, match="disagree on the next collective"):
         tk.shard(np.ones(4), mesh, [Shard(0), Replicate()][:: -1 if odd_one_out else 1], "cpu").numpy()
     assert tk.shard(np.ones(3), mesh, [Partial(), Shard(0)], "cpu").tolist() == [1, 1, 1]
+
+
+def test_a_checkpoint_is_whole_on_every_rank_once_it_is_saved(tmp_path):
+    mesh = mesh_of_four(a=4)
+    path = communicator(mesh).share("picks a folder", [tmp_path] * len(mesh.local_ranks))[0] / "saved.safetensors"
+    tk.save({"x": tk.shard(np.arange(5.0), mesh, [Shard(0)], "cpu")}, path)
+    assert tk.load(path, "cpu")["x"].tolist() == [0, 1, 2, 3, 4]

@@ -9,6 +9,7 @@ import pytest
 
 from tests.comm.ranks import ROOT, needs_mpi, run_ranks
 from toolkit import machine
+from toolkit.devices import device_problem
 
 SCRIPT = """
 import os, signal, sys
@@ -85,3 +86,19 @@ def test_ranks_on_a_machine_of_sixteen_cores(monkeypatch, variables, bound_to, p
     monkeypatch.setattr(os, "environ", variables)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(16 if process else bound_to), raising=False)
     assert (machine.place_on_machine(), machine.thread_count()) == (place, threads)
+
+
+@pytest.mark.skipif(bool(device_problem("emulator")), reason="needs NVIDIA's packages")
+@pytest.mark.parametrize(("visible", "taken"), [(8, 3), (2, 1), (1, 0)])
+def test_each_rank_takes_its_own_gpu(monkeypatch, visible, taken):
+    from numba import cuda
+
+    from tests.devices.fake_gpu import fake_gpu
+
+    selected = []
+    monkeypatch.setenv("MPI_LOCALRANKID", "3")
+    monkeypatch.setenv("MPI_LOCALNRANKS", "4")
+    monkeypatch.setattr(cuda, "gpus", range(visible))
+    monkeypatch.setattr(cuda, "select_device", selected.append)
+    with fake_gpu():
+        assert selected == [taken]

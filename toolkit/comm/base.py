@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from toolkit.sharding import Mesh, Partial, Spec
 from toolkit.sharding.reshard import Step
 
 
+@functools.lru_cache(maxsize=8192)
 def overlap_slices(held: Spec, holder: int, wanted: Spec, wanter: int) -> tuple[slice, ...]:
     """The index, in `holder`'s piece, of what also lies in the block of `wanter` under another Spec."""
     found = []

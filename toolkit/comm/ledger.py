@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from toolkit.display import Displayable
 from toolkit.sharding import Spec
 from toolkit.sharding.reshard import Step
 
@@ -42,7 +43,7 @@ class Entry:
         return -(-self.total_bytes // self.source.mesh.size)
 
 
-class Ledger:
+class Ledger(Displayable):
     """The collectives of a ``with tk.ledger()`` block, in order, as `entries`."""
 
     def __init__(self) -> None:
@@ -52,24 +53,33 @@ class Ledger:
     def bytes_per_device(self) -> int:
         return sum(entry.bytes_per_device for entry in self.entries)
 
-    def __repr__(self) -> str:
-        """A table in which entries that differ only in size share a line."""
+    def _groups(self) -> dict[tuple[str, ...], list[Entry]]:
+        """Entries that differ only in size, by pass, op, collective, mesh axis and reason."""
         groups: dict[tuple[str, ...], list[Entry]] = {}
         for entry in self.entries:
-            groups.setdefault((entry.phase, entry.op, entry.collective, entry.mesh_axis, entry.reason), []).append(
-                entry
-            )
-        rows = [("pass", "op", "collective", "axis", "calls", "bytes/device", "reason")]
-        for (*labels, reason), entries in groups.items():
+            key = (entry.phase, entry.op, entry.collective, entry.mesh_axis, entry.reason)
+            groups.setdefault(key, []).append(entry)
+        return groups
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        rows: list[tuple[str, ...]] = [("pass", "op", "collective", "axis", "calls", "bytes/device", "reason")]
+        for (*labels, reason), entries in self._groups().items():
             size = sum(entry.bytes_per_device for entry in entries)
-            rows.append((*labels, str(len(entries)), f"{size:,}", reason))  # type: ignore[arg-type]
+            rows.append((*labels, str(len(entries)), f"{size:,}", reason))
         rows.append(("total", "", "", "", str(len(self.entries)), f"{self.bytes_per_device:,}", ""))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = (
-            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<<>><", widths, strict=True))
-            for row in rows
-        )
-        return "\n".join(line.rstrip() for line in lines)
+        return rows
+
+    def __repr__(self) -> str:
+        return table(self._rows(), "<<<<>><")
+
+
+def table(rows: Sequence[Sequence[str]], sides: str) -> str:
+    """Text in columns. `sides` has a "<" or a ">" for each."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)) for row in rows
+    )
+    return "\n".join(line.rstrip() for line in lines)
 
 
 _open_ledgers: ContextVar[tuple[Ledger, ...]] = ContextVar("open_ledgers", default=())
@@ -86,10 +96,12 @@ def ledger() -> Iterator[Ledger]:
         _open_ledgers.reset(token)
 
 
+def entry_for(step: Step, itemsize: int, cause: Cause) -> Entry:
+    axis, size = step.source.mesh.axis_names[step.dim], step.elements_sent * itemsize
+    return Entry(cause.op, cause.phase, step.kind, axis, size, cause.reason, step.source, step.target)
+
+
 def record(step: Step, itemsize: int, cause: Cause) -> None:
     if step.communicates:
         for log in _open_ledgers.get():
-            axis, size = step.source.mesh.axis_names[step.dim], step.elements_sent * itemsize
-            log.entries.append(
-                Entry(cause.op, cause.phase, step.kind, axis, size, cause.reason, step.source, step.target)
-            )
+            log.entries.append(entry_for(step, itemsize, cause))

@@ -50,8 +50,8 @@ class Mpi(Communicator):
         own = piece if on_host else device.download(piece)
         received = result if on_host else np.empty(result.shape, result.dtype)
         # Views of what goes to each member, and of where each member's part lands.
-        outgoing = [own[*overlap_slices(step.source, rank, step.target, member), ...] for member in members]
-        incoming = [received[*overlap_slices(step.target, rank, step.source, member), ...] for member in members]
+        outgoing = [_view(own, overlap_slices(step.source, rank, step.target, member)) for member in members]
+        incoming = [_view(received, overlap_slices(step.target, rank, step.source, member)) for member in members]
         if step.kind in ("all_reduce", "reduce_scatter"):
             _reduce(group, step, own, outgoing, received)
         else:
@@ -79,6 +79,10 @@ def _move(group: Any, step: Step, own: np.ndarray, outgoing: list[np.ndarray], i
         group.Alltoallv([_packed(outgoing).view(bits), [part.size for part in outgoing]], [arrived, counts])
     for part, flat in zip(incoming, np.split(arrived, np.cumsum(counts)[:-1]), strict=True):
         part[...] = flat.view(own.dtype).reshape(part.shape)
+
+
+def _view(array: Array, index: tuple[slice, ...]) -> np.ndarray:
+    return array[*index, ...]  # the ellipsis keeps an array with no axes from becoming a number
 
 
 def _packed(parts: list[np.ndarray]) -> np.ndarray:

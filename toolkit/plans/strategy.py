@@ -129,7 +129,7 @@ class _Layout:
             for name in _EXPERT_PARAMETERS:
                 self._split(getattr(module, name), self.expert, 0)
         table = module if isinstance(module, Embedding) else module.head if isinstance(module, Transformer) else None
-        self._split(table and table.weight, self.vocabulary, 0)
+        self._split(table.weight if table else None, self.vocabulary, 0)
 
     def store_in_slices(self, module: Module, name: str, value: Tensor) -> None:
         taken = self.splits.get(id(value), {})
@@ -147,10 +147,9 @@ class _Layout:
             stream.update(dict.fromkeys(self.tensor if self.sequence else (), Shard(1)))
             reason = "each id's row comes from the device that holds it" if self.vocabulary else "the sequence is split"
             module._constrain("embedded", self.mesh, stream, reason)
-            entries, exits = ["final"], []
-        else:
-            entries, exits = (["input"], ["output"]) if _tensor_axes(module) else ([], [])
         if self.sequence:
+            entries, exits = (["input"], ["output"]) if _tensor_axes(module) else ([], [])
+            entries += ["final"] * isinstance(module, Transformer)
             for point in entries:
                 self._constrain(module, point, self.tensor, Replicate(), "the layer needs the whole sequence")
             for point in exits:

@@ -7,8 +7,10 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
+from toolkit.display import Displayable
 
-class Mesh:
+
+class Mesh(Displayable):
     """A grid of devices, such as ``Mesh({"dp": 2, "tp": 4})``. Ranks fill it in row-major order.
 
     With ``comm="local"`` this process holds every shard. With ``comm="mpi"`` each MPI rank holds its own.
@@ -30,6 +32,8 @@ class Mesh:
         self.shape = tuple(int(size) for size in axes.values())
         self.ndim = len(self.shape)
         self.size = math.prod(self.shape)
+        self.strides = tuple(math.prod(self.shape[dim + 1 :]) for dim in range(self.ndim))
+        """How far apart the ranks of neighbours are, on each axis."""
         self.comm = comm
         self._key = (self.axis_names, self.shape, comm)
         self._hash = hash(self._key)
@@ -46,19 +50,16 @@ class Mesh:
 
     def coordinates(self, rank: int) -> tuple[int, ...]:
         """Where a rank sits on each axis."""
-        if not isinstance(rank, numbers.Integral) or not 0 <= rank < self.size:
+        if not isinstance(rank, int | numbers.Integral) or not 0 <= rank < self.size:
             raise ValueError(f"rank: got {rank!r}, wanted 0 to {self.size - 1} on {self}")
-        return tuple(rank // self._stride(dim) % size for dim, size in enumerate(self.shape))
+        return tuple([rank // stride % size for stride, size in zip(self.strides, self.shape, strict=True)])
 
     def group(self, rank: int, axis: int | str) -> tuple[int, ...]:
         """The ranks that a collective over `axis` joins with `rank`, in order along that axis."""
         dim = self.dim(axis)
-        stride = self._stride(dim)
+        stride = self.strides[dim]
         first = rank - self.coordinates(rank)[dim] * stride
         return tuple(range(first, first + stride * self.shape[dim], stride))
-
-    def _stride(self, dim: int) -> int:
-        return math.prod(self.shape[dim + 1 :])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mesh) and self._key == other._key
@@ -73,4 +74,5 @@ class Mesh:
 
 # Where an unsharded tensor lives. It has no axes to place anything on, which users cannot ask of `Mesh`.
 ONE_DEVICE = Mesh({"device": 1})
-ONE_DEVICE.axis_names, ONE_DEVICE.shape, ONE_DEVICE.ndim, ONE_DEVICE._key = (), (), 0, ((), (), "local")
+ONE_DEVICE.axis_names = ONE_DEVICE.shape = ONE_DEVICE.strides = ()
+ONE_DEVICE.ndim, ONE_DEVICE._key = 0, ((), (), "local")

@@ -7,6 +7,7 @@ import string
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from toolkit.sharding.placements import Partial
 from toolkit.sharding.spec import Shape
 
 WHOLE = "1"
@@ -43,6 +44,13 @@ class Notation:
         sides = self.text.replace(" ", "").split("->")
         if len(sides) != 2 or not all(_FORM.fullmatch(term) for side in sides for term in side.split(",")):
             raise ValueError(f"notation: got {self.text!r}, wanted letters for each axis, as in 'mk,kn->mn'")
+        if re.search(r"([A-Za-z])[^,>]*\1", self.text):
+            raise ValueError(f"notation: got {self.text!r}, wanted no letter twice in one tensor; '1' is a whole axis")
+        Partial(self.reduce)
+        count = sides[0].count(",") + 1
+        for name, chosen in (("linear", self.linear), ("addends", self.addends), ("order", self.order or ())):
+            if not set(chosen) <= set(range(count)):
+                raise ValueError(f"{name}: got {chosen}, wanted positions among the {count} inputs of {self.text!r}")
 
     def letters(
         self, inputs: Sequence[Shape | None], outputs: Sequence[Shape | None] | None = None

@@ -6,7 +6,7 @@ import functools
 import heapq
 import itertools
 import math
-from collections.abc import Iterator
+import operator
 from dataclasses import dataclass
 
 from toolkit.sharding.placements import Partial, Placement, Replicate, Shard
@@ -21,6 +21,8 @@ _KINDS = {
     (Partial, Shard): "reduce_scatter",
 }
 _LOCAL_KINDS = ("slice", "make_partial")
+Cost = tuple[int, ...]
+"""Elements sent; then, to break ties: collectives, traffic on early mesh axes (whose links are slowest), and steps."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Step:
         )
 
 
+@functools.lru_cache(maxsize=4096)
 def _crossings(first: int, second: int, devices: int) -> int:
     """The sum, over devices, of the product of a device's pieces of two lengths."""
     runs = piece_runs(first, devices), piece_runs(second, devices)
@@ -86,18 +89,21 @@ def plan_reshard(source: Spec, target: Spec) -> tuple[Step, ...]:
         raise ValueError(f"target: got shape {target.shape} on {target.mesh}, wanted {source.shape} on {source.mesh}")
     movable = _movable_dims(source, target)
     tie_break = itertools.count()
-    queue: list[tuple[tuple[int, int, int], int, Spec, tuple[Step, ...]]] = [((0, 0, 0), 0, source, ())]
-    settled = set()
+    best: dict[Spec, Cost] = {source: (0, 0, 0, 0)}
+    queue: list[tuple[Cost, int, Spec, tuple[Step, ...]]] = [(best[source], next(tie_break), source, ())]
     while True:
-        (elements, collectives, length), _, spec, steps = heapq.heappop(queue)
+        cost, _, spec, steps = heapq.heappop(queue)
         if spec == target:
             return steps
-        if spec in settled:
+        if cost > best[spec]:
             continue
-        settled.add(spec)
-        for step in _steps_from(spec, target, movable):
-            cost = (elements + step.elements_sent, collectives + step.communicates, length + 1)
-            heapq.heappush(queue, (cost, next(tie_break), step.target, (*steps, step)))
+        for dim in movable:
+            wanted = target.placements[dim]
+            for step, added in _steps_from(spec, dim, wanted if isinstance(wanted, Partial) else None):
+                total = tuple(map(operator.add, cost, added))
+                if step.target not in best or total < best[step.target]:
+                    best[step.target] = total
+                    heapq.heappush(queue, (total, next(tie_break), step.target, (*steps, step)))
 
 
 def _movable_dims(source: Spec, target: Spec) -> list[int]:
@@ -111,19 +117,22 @@ def _movable_dims(source: Spec, target: Spec) -> list[int]:
     return movable
 
 
-def _steps_from(spec: Spec, target: Spec, movable: list[int]) -> Iterator[Step]:
-    sizes = spec.mesh.shape
+@functools.lru_cache(maxsize=8192)
+def _steps_from(spec: Spec, dim: int, partial: Partial | None) -> list[tuple[Step, Cost]]:
+    """The steps on one mesh axis, with their costs. `partial` is the one that it may become."""
+    sizes, old = spec.mesh.shape, spec.placements[dim]
 
     # Splits nest in mesh order, so only the innermost split of a tensor axis can be added or undone.
-    def innermost(dim: int, placement: Placement) -> bool:
+    def innermost(placement: Placement) -> bool:
         inner = spec.splits[placement.axis] if isinstance(placement, Shard) and sizes[dim] > 1 else ()
         return all(other <= dim or sizes[other] == 1 for other in inner)
 
-    for dim in movable:
-        old = spec.placements[dim]
-        choices = [target.placements[dim], Replicate(), *map(Shard, range(spec.ndim))]
-        for new in dict.fromkeys(choices):
-            kind = _KINDS.get((type(old), type(new)))
-            mixes_reductions = isinstance(new, Partial) and any(spec.placements[other] != new for other in spec.partial)
-            if kind and new != old and innermost(dim, old) and innermost(dim, new) and not mixes_reductions:
-                yield Step(kind, dim, spec, spec.placed(dim, new))
+    choices: list[Placement] = [Replicate(), *map(Shard, range(spec.ndim))]
+    if partial and all(spec.placements[other] == partial for other in spec.partial):
+        choices.append(partial)
+    steps = [
+        Step(_KINDS[type(old), type(new)], dim, spec, spec.placed(dim, new))
+        for new in (choices if innermost(old) else [])
+        if (type(old), type(new)) in _KINDS and new != old and innermost(new)
+    ]
+    return [(step, (step.elements_sent, step.communicates, -dim * step.elements_sent, 1)) for step in steps]

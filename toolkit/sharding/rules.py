@@ -160,12 +160,15 @@ class _Merge:
         if given is None or wanted is None:
             return ""
         reasons = []
+        reduced = [
+            self.mesh.axis_names[dim] for dim in given.partial if given.placements[dim] != wanted.placements[dim]
+        ]
         for dim, (old, new) in enumerate(zip(given.placements, wanted.placements, strict=True)):
             name, winner = self.mesh.axis_names[dim], self.letter_on.get(dim)
             if old == new:
                 continue
             if isinstance(old, Partial):
-                reasons.append(f"the partial {old.reduce} over {name} must be reduced first")
+                reasons.append(f"the partial {old.reduce} over {' and '.join(reduced)} must be reduced first")
             elif isinstance(old, Shard) and (dim, term[old.axis]) in self.vetoed:
                 reasons.append(self.vetoed[dim, term[old.axis]])
             elif isinstance(old, Shard) and term[old.axis] in WHOLE + self.notation.whole:
@@ -174,4 +177,4 @@ class _Merge:
                 reasons.append(f"it must be added only once over {name}")
             else:
                 reasons.append(f"{name} splits {winner!r} here" if winner else f"{name} splits nothing here")
-        return "; ".join(reasons)
+        return "; ".join(dict.fromkeys(reasons))

@@ -55,7 +55,7 @@ class Spec:
     splits it, or several in mesh order. `partial` lists the mesh axes over which values must still be reduced.
     """
 
-    __slots__ = ("_hash", "mesh", "placements", "shape", "splits")
+    __slots__ = ("_hash", "_owners", "_regions", "mesh", "placements", "shape", "splits")
 
     def __init__(
         self,
@@ -109,6 +109,9 @@ class Spec:
             tuple(dim for dim, split in enumerate(split_axes) if split == axis) for axis in range(len(shape))
         )
         self._hash = hash((self.shape, mesh, self.placements))
+        # Filled rank by rank, so that a Spec on a large mesh costs no more than one on a small one.
+        self._regions: dict[int, tuple[Shape, Shape]] = {}
+        self._owners: dict[int, int] = {}
 
     @property
     def ndim(self) -> int:
@@ -149,13 +152,15 @@ class Spec:
 
     def region(self, rank: int) -> tuple[Shape, Shape]:
         """The offset and the shape of the block that a rank holds."""
+        if rank in self._regions:
+            return self._regions[rank]
         coordinates = self.mesh.coordinates(rank)
         offset, shape = [0] * self.ndim, list(self.shape)
         for axis, dims in enumerate(self.splits):
             for dim in dims:
                 start, shape[axis] = piece_bounds(shape[axis], self.mesh.shape[dim], coordinates[dim])
                 offset[axis] += start
-        return tuple(offset), tuple(shape)
+        return self._regions.setdefault(rank, (tuple(offset), tuple(shape)))
 
     def slices(self, rank: int) -> tuple[slice, ...]:
         """The index of a rank's block in the global array."""
@@ -163,10 +168,10 @@ class Spec:
 
     def owner(self, rank: int) -> int:
         """The lowest rank that holds a replica of what `rank` holds."""
-        for dim, placement in enumerate(self.placements):
-            if isinstance(placement, Replicate):
-                rank = self.mesh.group(rank, dim)[0]
-        return rank
+        if rank not in self._owners:
+            axes = zip(self.placements, self.mesh.coordinates(rank), self.mesh.strides, strict=True)
+            self._owners[rank] = sum(index * stride for each, index, stride in axes if not isinstance(each, Replicate))
+        return self._owners[rank]
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
