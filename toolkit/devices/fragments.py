@@ -112,32 +112,24 @@ def put(tile, fragment):
 
 
 @device_function
-def _load_square(tile, row, column):
-    """The 16x16 square at (row, column), a register a patch: top left, bottom left, top right, bottom right."""
+def _load_square(tile, row, column, is_left):
+    """The 16x16 square at (row, column), a register a patch: top left, bottom left, top right, bottom right.
+
+    mma wants a register's two elements to be neighbours in depth: along a row of its left operand, and down a column of
+    its right one. Where the tile is stored the other way round, ldmatrix transposes as it loads.
+    """
     patch, line = lane_index() // PATCH, lane_index() % PATCH
     down, across = patch % 2 * PATCH, patch // 2 * PATCH
-    offset = row * tile.row_bytes + column * tile.column_bytes
-    if is_row_major(tile):
-        return ptx.load_matrices(address_of(tile, down + line, across) + offset)
-    return ptx.load_matrices_transposed(address_of(tile, down, across + line) + offset)
-
-
-@device_function
-def _load_right_square(tile, row, column):
-    """As `_load_square`, but a register holds two rows of a column, as mma wants of its right operand."""
-    patch, line = lane_index() // PATCH, lane_index() % PATCH
-    down, across = patch % 2 * PATCH, patch // 2 * PATCH
-    offset = row * tile.row_bytes + column * tile.column_bytes
-    if is_row_major(tile):
-        return ptx.load_matrices_transposed(address_of(tile, down + line, across) + offset)
-    return ptx.load_matrices(address_of(tile, down, across + line) + offset)
+    start = address_of(tile, down + line, across) if is_row_major(tile) else address_of(tile, down, across + line)
+    address = start + (row * tile.row_bytes + column * tile.column_bytes)
+    return ptx.load_matrices(address) if is_row_major(tile) == is_left else ptx.load_matrices_transposed(address)
 
 
 @device_function
 def _add_squares(totals, squares, right, depth):
     """totals += (a column of 16x16 squares) @ right[depth : depth + 16]"""
     for across in unrolled(right.columns // MMA):
-        patches = _load_right_square(right, depth, across * MMA)
+        patches = _load_square(right, depth, across * MMA, False)
         for down in unrolled(totals.shape[0] // 2):
             left = (squares[down, 0], squares[down, 1], squares[down, 2], squares[down, 3])
             for half in unrolled(2):
@@ -153,7 +145,7 @@ def mma_tiles(totals, left, right):
     squares = cuda.local.array((MOST_ROWS, 4), uint32)
     for step in unrolled(left.columns // MMA):
         for down in unrolled(totals.shape[0] // 2):
-            square = _load_square(left, down * MMA, step * MMA)
+            square = _load_square(left, down * MMA, step * MMA, True)
             squares[down, 0], squares[down, 1], squares[down, 2], squares[down, 3] = square
         _add_squares(totals, squares, right, step * MMA)
 
@@ -243,5 +235,5 @@ def multiplier_for(dtype: np.dtype, compute_capability: tuple[int, int]) -> Mult
     return TENSOR_CORES if dtype.itemsize == 2 and compute_capability >= (8, 0) else MULTIPLY_ADD
 
 
-def accumulator_for(dtype: np.dtype) -> type[np.floating]:
+def accumulator_for(dtype: np.dtype) -> Any:
     return np.float64 if dtype.itemsize == 8 else np.float32

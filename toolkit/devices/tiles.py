@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import cuda
 from numba.cuda import cgutils, types
 from numba.cuda.extending import intrinsic
-from numpy import int32, int64
+from numpy import int32, int64, uint32
 
 from toolkit.devices import ptx
 from toolkit.devices.loops import rolled, unrolled
@@ -29,8 +29,8 @@ _I8, _I64 = ir.IntType(8), ir.IntType(64)
 
 class Tile(NamedTuple):
     address: int
-    rows: int
-    columns: int
+    rows: int64
+    columns: int64
     row_bytes: int  # from one row to the next
     column_bytes: int
     dtype: Any
@@ -103,10 +103,10 @@ def shared_tile(address, rows, columns, like):
 
 @device_function
 def global_tile(array, start, rows, columns, row_stride):
-    """A matrix inside an array. `start` and `row_stride` count elements."""
+    """A matrix inside an array. `start` and `row_stride` count elements, of which an array has under 2^31."""
     itemsize = _itemsize(array)
-    address = _start_of(array) + start * itemsize
-    return Tile(address, int64(rows), int64(columns), row_stride * itemsize, itemsize, array.dtype)
+    address = _start_of(array) + uint32(start) * itemsize
+    return Tile(address, int64(rows), int64(columns), uint32(row_stride) * itemsize, itemsize, array.dtype)
 
 
 @device_function
@@ -115,9 +115,14 @@ def address_of(tile, row, column):
 
 
 @device_function
+def bytes_of(tile):
+    return max(tile.rows * tile.row_bytes, tile.columns * tile.column_bytes)
+
+
+@device_function
 def end_of(tile):
     """Where the next shared tile can start."""
-    return tile.address + max(tile.rows * tile.row_bytes, tile.columns * tile.column_bytes)
+    return tile.address + bytes_of(tile)
 
 
 @device_function

@@ -13,20 +13,32 @@ from toolkit.devices.packs import pack_width
 from toolkit.devices.philox import threshold
 from toolkit.devices.tiles import row_pitch, shared_memory_budget, with_whole_chunks
 from toolkit.devices.warp import THREADS, WARP, blocks_for
-from toolkit.ops.attention.cuda_backward import MOST_COLUMNS, TERMS, key_value_kernel, query_kernel, terms_kernel
+from toolkit.ops.attention.cuda_backward import TERMS, key_value_kernel, query_kernel, terms_kernel
 from toolkit.ops.attention.cuda_forward import forward_kernel
 from toolkit.ops.attention.cuda_scores import Problem, Tiling
 
-# A warp's rows and the rows streamed in a step, by the 32-bit words in a row of accumulators. These are the largest
-# that keep every fragment in registers. Dropout keeps a fragment's bits in one word, so rows * step is at most 2048.
-_TENSOR_CORE_FORWARD = {64: (32, 64), 128: (32, 32), 256: (16, 32)}
-_TENSOR_CORE_BACKWARD = {64: (32, 32), 128: (16, 32), 256: (16, 16)}
-_MULTIPLY_ADD_FORWARD = {32: (16, 32), 64: (32, 32), 128: (16, 32), 256: (8, 16), 512: (8, 8)}
-_MULTIPLY_ADD_BACKWARD = {32: (16, 32), 64: (16, 32), 128: (16, 16), 256: (8, 16), 512: (8, 8)}
+# For each compiled head size: a warp's rows and the rows streamed in a step, forward and then backward, and the columns
+# of dK and dV in a block. They are as large as the assembler can keep in registers. Dropout holds a fragment's bits in
+# one word, so rows * step is at most 2048.
+_TENSOR_CORES = {64: ((32, 32), (16, 64), 64), 128: ((16, 64), (16, 16), 128), 256: ((16, 16), (16, 16), 128)}
+# sm_90 has more uniform instructions, which leaves registers for larger tiles unless a mask or dropout takes them.
+_PLAIN_ON_SM_90 = _TENSOR_CORES | {64: ((32, 64), (32, 32), 64), 128: ((32, 32), (16, 32), 128)}
+_FLOAT32 = {
+    32: ((16, 32), (16, 32), 32),
+    64: ((16, 32), (16, 16), 64),
+    128: ((16, 32), (16, 16), 64),
+    256: ((8, 16), (8, 16), 128),
+}
+_FLOAT64 = {
+    32: ((16, 16), (8, 16), 32),
+    64: ((16, 16), (8, 16), 64),
+    128: ((8, 16), (8, 16), 64),
+    256: ((8, 8), (8, 8), 64),
+}
 
 
 def shared_bytes(tiling: Tiling, dtype: np.dtype, on_tensor_cores: bool, is_backward: bool) -> int:
-    size, warps, warp_rows, step = tiling
+    size, warps, warp_rows, step, _ = tiling
     kept_rows, accumulator_bytes = warps * warp_rows, np.dtype(accumulator_for(dtype)).itemsize
     operands = ((2 if is_backward else 1) * kept_rows + 4 * step) * row_pitch(size, dtype.itemsize)
     terms = max(kept_rows, 2 * step) * row_pitch(TERMS, accumulator_bytes) if is_backward else 0
@@ -35,19 +47,20 @@ def shared_bytes(tiling: Tiling, dtype: np.dtype, on_tensor_cores: bool, is_back
 
 
 def choose_tiling(
-    dtype: np.dtype, size: int, compute_capability: tuple[int, int], is_backward: bool
+    dtype: np.dtype, size: int, compute_capability: tuple[int, int], is_backward: bool, is_plain: bool
 ) -> tuple[Tiling, int]:
     """The largest tiling that fits the card, and its bytes of shared memory."""
     on_tensor_cores = multiplier_for(dtype, compute_capability) is TENSOR_CORES
     if on_tensor_cores:
-        table, least_step = _TENSOR_CORE_BACKWARD if is_backward else _TENSOR_CORE_FORWARD, 16
+        table, least_step = _PLAIN_ON_SM_90 if is_plain and compute_capability == (9, 0) else _TENSOR_CORES, 16
     else:
-        table, least_step = _MULTIPLY_ADD_BACKWARD if is_backward else _MULTIPLY_ADD_FORWARD, 8
+        table, least_step = _FLOAT64 if dtype.itemsize == 8 else _FLOAT32, 8
     compiled_size = max(1 << (size - 1).bit_length(), min(table))
-    warp_rows, most_step = table[compiled_size * (2 if dtype.itemsize == 8 else 1)]
+    forward_rows, backward_rows, columns = table[compiled_size]
+    warp_rows, most_step = backward_rows if is_backward else forward_rows
     for warps in (4, 2, 1):
         for step in (most_step, max(most_step // 2, least_step), least_step):
-            tiling = Tiling(compiled_size, warps, warp_rows, step)
+            tiling = Tiling(compiled_size, warps, warp_rows, step, columns)
             needed = shared_bytes(tiling, dtype, on_tensor_cores, is_backward)
             if needed <= shared_memory_budget(compute_capability):
                 return tiling, needed
@@ -82,13 +95,14 @@ def _describe(
     )
 
 
-def _launcher(ctx: Any, out: Any, is_backward: bool) -> Callable[..., None]:
+def _launcher(ctx: Any, out: Any, is_backward: bool, is_plain: bool) -> Callable[..., None]:
     """A function that starts a kernel with a block for each tile of `length` rows in each of `heads` heads."""
     batch, _, _, size = out.shape
-    tiling, needed = choose_tiling(out.dtype, size, ctx.compute_capability, is_backward)
+    tiling, needed = choose_tiling(out.dtype, size, ctx.compute_capability, is_backward, is_plain)
     multiplier = multiplier_for(out.dtype, ctx.compute_capability)
 
-    def launch(make_kernel: Any, heads: int, length: int, *args: Any, parts: int = 1) -> None:
+    def launch(make_kernel: Any, heads: int, length: int, *args: Any) -> None:
+        parts = blocks_for(size, tiling.columns) if make_kernel is key_value_kernel else 1
         grid = (batch * heads * blocks_for(length, tiling.warps * tiling.warp_rows), parts)
         kernel = make_kernel(multiplier, accumulator_for(out.dtype), tiling)
         ctx.launch(kernel, grid, tiling.warps * WARP, *args, shared_bytes=needed)
@@ -97,7 +111,7 @@ def _launcher(ctx: Any, out: Any, is_backward: bool) -> Callable[..., None]:
 
 
 def _forward(ctx: Any, operands: list[Any], mask: Any, key: Any, out: Any, stats: Any, problem: Problem) -> None:
-    launch = _launcher(ctx, out, is_backward=False)
+    launch = _launcher(ctx, out, is_backward=False, is_plain=mask is None and key is None)
     launch(forward_kernel, problem.heads, problem.queries, *operands, mask, key, out, stats, problem)
 
 
@@ -117,14 +131,13 @@ def _backward(
             ctx.fill(grad, 0)
         return
     size = out.shape[-1]
-    launch = _launcher(ctx, out, is_backward=True)
+    launch = _launcher(ctx, out, is_backward=True, is_plain=mask is None and key is None)
     terms = ctx.empty((*stats.shape[:-1], TERMS), stats.dtype)
     row_terms = terms_kernel(pack_width(size, out.dtype))
     ctx.launch(row_terms, blocks_for(out.size // size * QUAD), THREADS, out, out_grad, stats, terms)
     inputs = (*operands, mask, key, with_whole_chunks(ctx, out_grad), terms)
     launch(query_kernel, problem.heads, problem.queries, *inputs, grads[0], problem)
-    kv_heads, parts = problem.heads // problem.group, blocks_for(size, MOST_COLUMNS)
-    launch(key_value_kernel, kv_heads, problem.keys, *inputs, *grads[1:], problem, parts=parts)
+    launch(key_value_kernel, problem.heads // problem.group, problem.keys, *inputs, *grads[1:], problem)
 
 
 def _as_slots(packed: Any) -> Any:

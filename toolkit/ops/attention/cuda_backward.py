@@ -9,6 +9,7 @@ need atomics; two kernels that each rebuild P do seven products in place of five
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 from numba import cuda
@@ -30,6 +31,7 @@ from toolkit.devices.loops import rolled, unrolled
 from toolkit.devices.packs import item, like, load, load_pack, pack_sum, store
 from toolkit.devices.tiles import (
     address_of,
+    bytes_of,
     end_of,
     fetch,
     global_tile,
@@ -41,7 +43,7 @@ from toolkit.devices.tiles import (
     transposed,
     window,
 )
-from toolkit.devices.warp import WARP, device_function, divide, thread_index, warp_index
+from toolkit.devices.warp import WARP, device_function, divide, thread_index
 from toolkit.ops.attention.cuda_scores import (
     Place,
     Tiling,
@@ -53,14 +55,15 @@ from toolkit.ops.attention.cuda_scores import (
     keys_seen,
     locate_block,
     make_scores,
+    may_hide,
+    this_warp,
     warp_staging,
     write_rows,
+    zero_non_finite,
 )
 
 TERMS = 4
 """For each query: its largest score, 1 / total, delta, and one unused number that makes a whole chunk of them."""
-MOST_COLUMNS = 128
-"""Of dK and dV in one block. More would not fit in registers, so wider heads are shared along the grid's y axis."""
 
 
 @functools.cache
@@ -94,6 +97,14 @@ def terms_of(terms, problem, batch, head, first_query):
 
 
 @device_function
+def zero_hidden(grads, scores):
+    """Keep a NaN in a hidden value out of dS."""
+    for i in unrolled(scores.shape[0]):
+        for j in unrolled(scores.shape[1]):
+            grads[i, j] = like(grads, 0) if scores[i, j] == like(scores, -math.inf) else grads[i, j]
+
+
+@device_function
 def softmax_backward(scores, grads, kept, terms_tile, problem, by_key):
     """In place: scores become the probabilities that dropout kept, and dO @ V.T becomes dS."""
     for i in unrolled(scores.shape[0]):
@@ -109,7 +120,7 @@ def softmax_backward(scores, grads, kept, terms_tile, problem, by_key):
 
 @functools.cache
 def query_kernel(multiplier: Multiplier, accumulator: type, tiling: Tiling) -> Any:
-    SIZE, WARPS, WARP_QUERIES, KEYS_A_STEP = tiling
+    SIZE, WARPS, WARP_QUERIES, KEYS_A_STEP, _ = tiling
     THREADS, QUERIES = WARPS * WARP, WARPS * WARP_QUERIES
     SCORES, OUTPUT = fragment_shape(WARP_QUERIES, KEYS_A_STEP), fragment_shape(WARP_QUERIES, SIZE)
     multiply_tiles, multiply_fragment = multiplier
@@ -120,7 +131,7 @@ def query_kernel(multiplier: Multiplier, accumulator: type, tiling: Tiling) -> A
         tiles = (problem.queries + QUERIES - 1) // QUERIES
         batch, head, tile = locate_block(tiles, problem.heads)
         kv_head = divide(head, problem.group)[0]
-        first_query, warp_row = (tiles - 1 - tile) * QUERIES, warp_index() * WARP_QUERIES
+        first_query, warp_row = (tiles - 1 - tile) * QUERIES, this_warp() * WARP_QUERIES
         steps = (keys_seen(problem, first_query, QUERIES) + KEYS_A_STEP - 1) // KEYS_A_STEP
         warp_keys = keys_seen(problem, first_query + warp_row, WARP_QUERIES)
 
@@ -129,7 +140,7 @@ def query_kernel(multiplier: Multiplier, accumulator: type, tiling: Tiling) -> A
         terms_tile = shared_tile(end_of(grad_tile), QUERIES, TERMS, terms)
         key_tile = shared_tile(end_of(terms_tile), KEYS_A_STEP, SIZE, k)
         value_tile = shared_tile(end_of(key_tile), KEYS_A_STEP, SIZE, v)
-        stage_bytes = end_of(value_tile) - key_tile.address
+        stage_bytes = 2 * bytes_of(key_tile)
         staging = warp_staging(key_tile.address + 2 * stage_bytes, WARP_QUERIES, KEYS_A_STEP, terms)
         warp_queries = window(query_tile, warp_row, 0, WARP_QUERIES, SIZE)
         warp_grads = window(grad_tile, warp_row, 0, WARP_QUERIES, SIZE)
@@ -149,15 +160,22 @@ def query_kernel(multiplier: Multiplier, accumulator: type, tiling: Tiling) -> A
             if step + 1 < steps:
                 fetch_keys(key_tile, value_tile, k, v, problem, batch, kv_head, step + 1, THREADS)
             place, offset = Place(batch, head, first_query + warp_row, step * KEYS_A_STEP), step % 2 * stage_bytes
+            keys = moved(key_tile, offset)
+            clear(scores)
+            if place.key < warp_keys:
+                multiply_tiles(scores, warp_queries, transposed(keys, True))
+            if may_hide(mask, problem, first_query, place.key + KEYS_A_STEP):
+                cuda.syncthreads()
+                zero_non_finite(keys, None, THREADS)
             if place.key < warp_keys:
                 kept = draw_kept(scores, random_key, problem, place, False)
-                clear(scores)
-                multiply_tiles(scores, warp_queries, transposed(moved(key_tile, offset), True))
                 make_scores(scores, mask, problem, place, False)
                 clear(grads)
                 multiply_tiles(grads, warp_grads, transposed(moved(value_tile, offset), True))
+                if may_hide(mask, problem, place.query, place.key + KEYS_A_STEP):
+                    zero_hidden(grads, scores)
                 softmax_backward(scores, grads, kept, rest_of(terms_tile, warp_row, 0), problem, False)
-                multiply_fragment(query_grads, grads, moved(key_tile, offset), staging)
+                multiply_fragment(query_grads, grads, keys, staging)
 
         scale(query_grads, problem.scale)
         write_rows(head_of(q_grad, batch, head, first_query), query_tile, query_grads, THREADS)
@@ -185,8 +203,8 @@ def next_place(place, problem, first_query, count):
 
 @functools.cache
 def key_value_kernel(multiplier: Multiplier, accumulator: type, tiling: Tiling) -> Any:
-    SIZE, WARPS, WARP_KEYS, QUERIES_A_STEP = tiling
-    THREADS, KEYS, COLUMNS = WARPS * WARP, WARPS * WARP_KEYS, min(SIZE, MOST_COLUMNS)
+    SIZE, WARPS, WARP_KEYS, QUERIES_A_STEP, COLUMNS = tiling
+    THREADS, KEYS = WARPS * WARP, WARPS * WARP_KEYS
     SCORES, OUTPUT = fragment_shape(WARP_KEYS, QUERIES_A_STEP), fragment_shape(WARP_KEYS, COLUMNS)
     multiply_tiles, multiply_fragment = multiplier
 
@@ -196,7 +214,7 @@ def key_value_kernel(multiplier: Multiplier, accumulator: type, tiling: Tiling) 
         stream past. Scores are computed as K @ Q.T, so that P.T and dS.T arise in registers ready to be multiplied.
         """
         batch, kv_head, tile = locate_block((problem.keys + KEYS - 1) // KEYS, divide(problem.heads, problem.group)[0])
-        first_key, warp_row = tile * KEYS, warp_index() * WARP_KEYS
+        first_key, warp_row = tile * KEYS, this_warp() * WARP_KEYS
         column = cuda.blockIdx.y * COLUMNS if COLUMNS < SIZE else 0
         # Queries before `first_query` see none of these keys.
         first_query = min(max(first_key - problem.causal_offset, 0), problem.queries)
@@ -207,7 +225,7 @@ def key_value_kernel(multiplier: Multiplier, accumulator: type, tiling: Tiling) 
         query_tile = shared_tile(end_of(value_tile), QUERIES_A_STEP, SIZE, q)
         grad_tile = shared_tile(end_of(query_tile), QUERIES_A_STEP, SIZE, q)
         terms_tile = shared_tile(end_of(grad_tile), QUERIES_A_STEP, TERMS, terms)
-        stage_bytes = end_of(terms_tile) - query_tile.address
+        stage_bytes = 2 * bytes_of(query_tile) + bytes_of(terms_tile)
         staging = warp_staging(query_tile.address + 2 * stage_bytes, WARP_KEYS, QUERIES_A_STEP, terms)
         warp_keys = window(key_tile, warp_row, 0, WARP_KEYS, SIZE)
         warp_values = window(value_tile, warp_row, 0, WARP_KEYS, SIZE)
@@ -238,6 +256,8 @@ def key_value_kernel(multiplier: Multiplier, accumulator: type, tiling: Tiling) 
                 make_scores(scores, mask, problem, place, True)
                 clear(grads)
                 multiply_tiles(grads, warp_values, transposed(out_grads, True))
+                if may_hide(mask, problem, place.query, place.key + WARP_KEYS):
+                    zero_hidden(grads, scores)
                 softmax_backward(scores, grads, kept, moved(terms_tile, offset), problem, True)
                 multiply_fragment(value_grads, scores, window(out_grads, 0, column, QUERIES_A_STEP, COLUMNS), staging)
                 multiply_fragment(key_grads, grads, window(queries, 0, column, QUERIES_A_STEP, COLUMNS), staging)

@@ -22,8 +22,8 @@ from toolkit.devices.fragments import (
 )
 from toolkit.devices.loops import rolled, unrolled
 from toolkit.devices.packs import like, store
-from toolkit.devices.tiles import end_of, fetch, moved, shared_start, shared_tile, transposed, window
-from toolkit.devices.warp import WARP, device_function, divide, warp_index
+from toolkit.devices.tiles import bytes_of, end_of, fetch, moved, shared_start, shared_tile, transposed, window
+from toolkit.devices.warp import WARP, device_function, divide
 from toolkit.ops.attention.cuda_scores import (
     Place,
     Tiling,
@@ -35,8 +35,11 @@ from toolkit.ops.attention.cuda_scores import (
     keys_seen,
     locate_block,
     make_scores,
+    may_hide,
+    this_warp,
     warp_staging,
     write_rows,
+    zero_non_finite,
 )
 
 
@@ -79,7 +82,7 @@ def finish_rows(weighted, largest, total, stats, problem, batch, head, first_que
 
 @functools.cache
 def forward_kernel(multiplier: Multiplier, accumulator: type, tiling: Tiling) -> Any:
-    SIZE, WARPS, WARP_QUERIES, KEYS_A_STEP = tiling
+    SIZE, WARPS, WARP_QUERIES, KEYS_A_STEP, _ = tiling
     THREADS, QUERIES = WARPS * WARP, WARPS * WARP_QUERIES
     SCORES, OUTPUT = fragment_shape(WARP_QUERIES, KEYS_A_STEP), fragment_shape(WARP_QUERIES, SIZE)
     LANE_ROWS = SCORES[0]
@@ -96,14 +99,14 @@ def forward_kernel(multiplier: Multiplier, accumulator: type, tiling: Tiling) ->
         batch, head, tile = locate_block(tiles, problem.heads)
         kv_head = divide(head, problem.group)[0]
         first_query = (tiles - 1 - tile) * QUERIES  # under a causal mask late queries take longest, so they go first
-        warp_row = warp_index() * WARP_QUERIES
+        warp_row = this_warp() * WARP_QUERIES
         steps = (keys_seen(problem, first_query, QUERIES) + KEYS_A_STEP - 1) // KEYS_A_STEP
         warp_keys = keys_seen(problem, first_query + warp_row, WARP_QUERIES)
 
         query_tile = shared_tile(shared_start(), QUERIES, SIZE, q)
         key_tile = shared_tile(end_of(query_tile), KEYS_A_STEP, SIZE, k)
         value_tile = shared_tile(end_of(key_tile), KEYS_A_STEP, SIZE, v)
-        stage_bytes = end_of(value_tile) - key_tile.address
+        stage_bytes = 2 * bytes_of(key_tile)
         staging = warp_staging(key_tile.address + 2 * stage_bytes, WARP_QUERIES, KEYS_A_STEP, stats)
         warp_queries = window(query_tile, warp_row, 0, WARP_QUERIES, SIZE)
 
@@ -123,13 +126,16 @@ def forward_kernel(multiplier: Multiplier, accumulator: type, tiling: Tiling) ->
             if step + 1 < steps:
                 fetch_keys(key_tile, value_tile, k, v, problem, batch, kv_head, step + 1, THREADS)
             place, offset = Place(batch, head, first_query + warp_row, step * KEYS_A_STEP), step % 2 * stage_bytes
+            keys, values = moved(key_tile, offset), moved(value_tile, offset)
+            if may_hide(mask, problem, first_query, place.key + KEYS_A_STEP):
+                zero_non_finite(values, keys, THREADS)
             if place.key < warp_keys:
                 kept = draw_kept(scores, random_key, problem, place, False)
                 clear(scores)
-                multiply_tiles(scores, warp_queries, transposed(moved(key_tile, offset), True))
+                multiply_tiles(scores, warp_queries, transposed(keys, True))
                 make_scores(scores, mask, problem, place, False)
                 online_softmax(scores, kept, largest, total, weighted)
-                multiply_fragment(weighted, scores, moved(value_tile, offset), staging)
+                multiply_fragment(weighted, scores, values, staging)
 
         finish_rows(weighted, largest, total, stats, problem, batch, head, first_query + warp_row)
         write_rows(head_of(out, batch, head, first_query), query_tile, weighted, THREADS)

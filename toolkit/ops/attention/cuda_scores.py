@@ -12,16 +12,29 @@ from typing import NamedTuple
 from numba import cuda
 from numba.cuda import types
 from numba.cuda.extending import overload
-from numpy import float32, int32, int64, uint64
+from numpy import float32, int32, int64, uint32, uint64
 
 from toolkit.devices import ptx
 from toolkit.devices.fragments import PATCH, QUAD, column_step, lane_column, lane_row, put, row_step
 from toolkit.devices.loops import rolled, unrolled
-from toolkit.devices.packs import like, load
-from toolkit.devices.tiles import end_of, fetch, global_tile, moved, rest_of, shared_tile, window, write_back
+from toolkit.devices.packs import like, load, load_pack, pack_sum, store
+from toolkit.devices.tiles import (
+    address_of,
+    bytes_of,
+    fetch,
+    global_tile,
+    moved,
+    rest_of,
+    shared_elements,
+    shared_tile,
+    window,
+    write_back,
+)
 from toolkit.devices.warp import FULL_WARP, device_function, divide, kept_bits, lane_index, warp_index
 
 LOG2_E = float32(math.log2(math.e))
+SCANNED = 4
+"""The elements that a thread checks at a time for infinities and NaNs."""
 
 
 class Problem(NamedTuple):
@@ -59,6 +72,7 @@ class Tiling(NamedTuple):
     warps: int
     warp_rows: int
     step: int  # rows of the other side at a time
+    columns: int  # of dK and dV in one block; wider heads are shared along the grid's y axis
 
 
 @device_function
@@ -67,6 +81,12 @@ def locate_block(tiles, heads):
     rest, tile = divide(cuda.blockIdx.x, tiles)
     batch, head = divide(rest, heads)
     return int64(batch), int64(head), int64(tile)
+
+
+@device_function
+def this_warp():
+    """The warp's index. Coming from a shuffle, the assembler knows that branches on it never split the warp."""
+    return int64(uint32(cuda.shfl_sync(FULL_WARP, int32(warp_index()), 0)))
 
 
 @device_function
@@ -79,7 +99,7 @@ def head_of(array, batch, slot, first):
 @device_function
 def fetch_keys(key_tile, value_tile, k, v, problem, batch, kv_head, step, threads):
     """Start copying one step's keys and values into the stage whose turn it is."""
-    offset, first = step % 2 * (end_of(value_tile) - key_tile.address), step * key_tile.rows
+    offset, first = step % 2 * 2 * bytes_of(key_tile), step * key_tile.rows
     fetch(moved(key_tile, offset), head_of(k, batch, problem.key_slot + kv_head, first), threads)
     fetch(moved(value_tile, offset), head_of(v, batch, problem.value_slot + kv_head, first), threads)
     ptx.commit_copies()
@@ -109,6 +129,31 @@ def keys_seen(problem, first_query, count):
     return int32(max(min(end + problem.causal_offset, problem.keys), 0) if first_query < end else 0)
 
 
+@device_function
+def may_hide(mask, problem, first_query, end_key):
+    """Whether any key before `end_key` can be hidden from a query from `first_query` on."""
+    return mask is not None or min(end_key, problem.keys) > first_query + problem.causal_offset + 1
+
+
+@device_function
+def zero_non_finite(tile, keys, threads):
+    """The block replaces infinities and NaNs in a tile that is about to be weighted, since 0 * NaN is not 0.
+
+    A tile of values passes each one on to its `keys` as a NaN, which then reaches just the queries that see it.
+    """
+    zero = like(shared_elements(tile.dtype, tile.address), 0)
+    for turn in rolled((tile.rows * tile.columns // SCANNED + threads - 1) // threads):
+        row, part = divide(turn * threads + cuda.threadIdx.x, tile.columns // SCANNED)
+        run = shared_elements(tile.dtype, address_of(tile, row, part * SCANNED))
+        if row < tile.rows and pack_sum(load_pack(run, 0, SCANNED) * zero) != zero:
+            for column in rolled(SCANNED):
+                if load(run, column) * zero != zero:
+                    store(run, column, zero)
+                    if keys is not None:
+                        store(shared_elements(keys.dtype, address_of(keys, row, part * SCANNED)), column, math.nan)
+    cuda.syncthreads()
+
+
 def exponential(x):
     """e ** x. In float32 it is a multiplication and one instruction of the special function unit."""
 
@@ -119,14 +164,19 @@ def _exponential(x):
 
 
 def with_mask(score, mask, index):
-    """A boolean mask replaces a hidden score, even a NaN; any other is added."""
+    """False or -inf in the mask replaces the score, even a NaN. Any other number is added to it."""
 
 
 @overload(with_mask)
 def _with_mask(score, mask, index):
     if mask.dtype == types.boolean:
         return lambda score, mask, index: score if load(mask, index) else like(score, -math.inf)
-    return lambda score, mask, index: score + load(mask, index)
+
+    def added(score, mask, index):
+        bias = load(mask, index)
+        return bias if bias == like(score, -math.inf) else score + bias
+
+    return added
 
 
 @device_function

@@ -13,6 +13,7 @@ from toolkit.devices.fragments import TENSOR_CORES, Multiplier, clear, column_st
 from toolkit.devices.loops import rolled, unrolled
 from toolkit.devices.packs import load, store
 from toolkit.devices.tiles import (
+    bytes_of,
     end_of,
     fetch,
     global_tile,
@@ -115,7 +116,7 @@ def matmul_kernel(
 
         a_tile = transposed(shared_tile(shared_start(), A_SHAPE[0], A_SHAPE[1], a), transpose_a)
         b_tile = transposed(shared_tile(end_of(a_tile), B_SHAPE[0], B_SHAPE[1], b), transpose_b)
-        stage_bytes = end_of(b_tile) - shared_start()
+        stage_bytes = bytes_of(a_tile) + bytes_of(b_tile)
         warp_row, warp_column = warp_index() // 2 * WARP_ROWS, warp_index() % 2 * WARP_COLUMNS
         left = window(a_tile, warp_row, 0, WARP_ROWS, DEPTH)
         right = window(b_tile, 0, warp_column, DEPTH, WARP_COLUMNS)
