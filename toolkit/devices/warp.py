@@ -8,6 +8,7 @@ from numba import cuda
 from numpy import int32, int64, uint32
 
 from toolkit.devices import philox
+from toolkit.devices.line_info import drop_variable_records
 from toolkit.devices.packs import like, maximum
 
 WARP = 32
@@ -16,6 +17,7 @@ THREADS = 256
 """The block size of kernels that have no reason to choose another."""
 MOST_AXES = 8
 
+drop_variable_records()
 device_function = cuda.jit(device=True, forceinline=True, lineinfo=True)
 philox_block = device_function(philox.philox)
 
