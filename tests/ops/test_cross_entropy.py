@@ -32,8 +32,16 @@ def check(device, shape, **attrs):
 
 @pytest.mark.parametrize("shape", [(5,), (9, 1), (9, 2), (2, 5, 7), (6, 256), (5, 50257)], ids=str)
 def test_any_vocabulary(device, shape):
-    with tk.emulator.profile():
-        check(device, shape)
+    check(device, shape)
+
+
+@pytest.mark.parametrize("device", ["emulator"], indirect=True)
+def test_an_odd_vocabulary_is_read_once_each_way_in_wide_accesses(device):
+    (logits,) = leaves([normal(8, 50257)], device)
+    with tk.emulator.profile() as profile:
+        tk.ops.cross_entropy(logits, np.arange(8)).backward()
+    assert 1 <= profile.counts.global_bytes / (3 * 4 * logits.size) <= 1.01
+    assert profile.counts.wide_share >= 0.99
 
 
 @pytest.mark.parametrize("reduction", ["sum", "none"])

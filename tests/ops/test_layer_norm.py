@@ -14,6 +14,7 @@ from tests.support import (
     leaves,
     normal,
 )
+from toolkit.ops.views.op import broadcast_to
 
 
 def reference(x, scale, bias, out_grad, epsilon=1e-5):
@@ -40,32 +41,58 @@ def check(device, shape, dtype=tk.float32, parameter_dtype=None, axis=-1):
         assert_close(actual, expected.reshape(actual.shape))
 
 
-def plain(x, device, dtype=tk.float32):
+def plain(x, device):
     """Scale 1 and bias 0, given as tensors so that the other tests' kernels serve."""
-    x = np.asarray(x, dtype)
-    return leaves([x, np.ones(x.shape[-1], dtype), np.zeros(x.shape[-1], dtype)], device)
+    x = np.float32(x)
+    return leaves([x, np.ones(x.shape[-1], x.dtype), np.zeros(x.shape[-1], x.dtype)], device)
 
 
 # A warp or a block a row, with and without packs; 65,536 is too wide for registers.
 @pytest.mark.parametrize("shape", [(3, 1), (11, 33), (3, 1025), (70, 1536), (2, 65536), (65536, 4)], ids=str)
 def test_any_width(device, shape):
-    with tk.emulator.profile():
-        check(device, shape)
+    check(device, shape)
 
 
 @pytest.mark.parametrize(
-    ("dtype", "parameter_dtype"), [(tk.float16, None), (tk.bfloat16, tk.float32), (tk.float64, None)], ids=str
+    ("columns", "dtype", "parameter_dtype"), [(768, tk.bfloat16, tk.float32), (40, tk.float64, None)], ids=str
 )
-def test_other_dtypes(device, dtype, parameter_dtype):
-    check(device, (2, 19, 40), dtype, parameter_dtype)
+def test_other_dtypes(device, columns, dtype, parameter_dtype):
+    check(device, (2, 19, columns), dtype, parameter_dtype)
+
+
+@pytest.mark.parametrize("device", ["emulator"], indirect=True)
+@pytest.mark.parametrize("dtype", [tk.bfloat16, pytest.param(tk.float32, marks=pytest.mark.slow)], ids=str)
+def test_traffic_is_near_the_least_at_gpt2_size(device, dtype):
+    x, scale = (tk.tensor(array, device=device) for array in (normal(1024, 768, dtype=dtype), normal(768)))
+    with tk.emulator.profile() as forward:
+        out, mean, variance = tk.ops.layer_norm(x, scale, scale, return_stats=True)
+    with tk.emulator.profile() as backward:
+        tk.ops.layer_norm_grad(x, scale, scale, mean, variance, out)
+    for profile, passes in ((forward, 2), (backward, 3)):
+        assert 1 <= profile.counts.global_bytes / (passes * x.size * dtype.itemsize) <= 1.15
+        assert profile.counts.wide_share >= 0.9
+
+
+def test_gradients_are_bitwise_repeatable(device):
+    def gradients():
+        inputs = leaves([normal(3000, 64), normal(64), normal(64)], device)
+        tk.ops.layer_norm(*inputs).backward(normal(3000, 64, seed=1))
+        return [each.grad.numpy().tobytes() for each in inputs]
+
+    assert gradients() == gradients()
+
+
+@pytest.mark.parametrize("device", ["emulator"], indirect=True)
+def test_an_input_that_32_bits_cannot_index_is_refused(device):
+    with pytest.raises(ValueError, match="at most 2,147,483,647"):
+        tk.ops.layer_norm(broadcast_to(tk.tensor([1], tk.float16, device), (524289, 4096)))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("columns", [1, 255, 256, 257, 1024, 1032, 2049, 4096, 8192, 8200, 65537])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_every_layout_in_every_dtype(device, columns, dtype):
-    with tk.emulator.profile():
-        check(device, (67, columns), dtype)
+    check(device, (67, columns), dtype)
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2, -2])
@@ -87,9 +114,10 @@ def test_gradients_match_finite_differences(device):
     assert_matches_reference(tk.ops.layer_norm, lambda *each: reference(*each, each[0])[0], *arrays, device=device)
 
 
-@pytest.mark.parametrize("given_parameter", [None, "scale", "bias"])
+@pytest.mark.parametrize("given_parameter", [None, "scale", pytest.param("bias", marks=pytest.mark.slow)])
 def test_scale_and_bias_are_optional(device, given_parameter):
-    x, parameter, out_grad = tk.tensor(normal(9, 8), device=device), normal(8), normal(9, 8, seed=1)
+    x, out_grad = (tk.tensor(normal(9, 8, seed=seed), tk.float16, device) for seed in (0, 1))
+    parameter = normal(8, dtype=tk.float16)
     scale, bias = (parameter if name == given_parameter else None for name in ("scale", "bias"))
     out, mean, variance = tk.ops.layer_norm(x, scale, bias, epsilon=0.1, return_stats=True)
     grads = tk.ops.layer_norm_grad(x, scale, bias, mean, variance, out_grad, epsilon=0.1)
@@ -101,7 +129,7 @@ def test_scale_and_bias_are_optional(device, given_parameter):
             assert_close(grad, expected)
 
 
-@pytest.mark.parametrize("dtype", [tk.float32, tk.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [tk.float32, pytest.param(tk.bfloat16, marks=pytest.mark.slow)], ids=str)
 def test_fast_ln_keeps_invvar_and_gives_the_dtype_of_scale(device, dtype):
     arrays, y_grad = [normal(5, 16, dtype=dtype), normal(16), normal(16, seed=1)], normal(5, 16, seed=2)
     x, scale, bias = inputs = leaves(arrays, device)
@@ -114,6 +142,10 @@ def test_fast_ln_keeps_invvar_and_gives_the_dtype_of_scale(device, dtype):
         assert_close(each, expected)
 
 
+def test_fast_ln_widens_to_the_dtype_of_scale():
+    assert tk.ops.fast_ln(normal(2, 4, dtype=tk.float16), normal(4), normal(4))[0].dtype == tk.float32
+
+
 @pytest.mark.parametrize(
     ("row", "dtype", "expected"),
     [
@@ -124,7 +156,8 @@ def test_fast_ln_keeps_invvar_and_gives_the_dtype_of_scale(device, dtype):
     ids=["large mean", "squares overflow", "odd width"],
 )
 def test_hard_rows(device, row, dtype, expected):
-    np.testing.assert_allclose(tk.ops.layer_norm(*plain([row], device, dtype)).numpy(), [expected], rtol=0, atol=1e-4)
+    inputs = plain([row], device) if dtype == tk.float32 else [tk.tensor([row], dtype, device)]
+    np.testing.assert_allclose(tk.ops.layer_norm(*inputs).numpy(), [expected], rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("row", [[1234] * 256, [1000.1] * 7, [1000.1] * 1025], ids=len)

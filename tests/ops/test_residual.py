@@ -40,8 +40,7 @@ def check(device, shape, present, epsilon, dtype=tk.float32):
     arrays = arrays_for(shape, present, dtype)
     settings = {"names": list(arrays), "has_key": "key" in present, "epsilon": epsilon}
     functions = (functools.partial(each, **settings) for each in (fused, reference))
-    with tk.emulator.profile():
-        assert_matches_reference(*functions, *arrays.values(), device=device)
+    assert_matches_reference(*functions, *arrays.values(), device=device)
 
 
 @pytest.mark.parametrize(
@@ -49,14 +48,29 @@ def check(device, shape, present, epsilon, dtype=tk.float32):
     [
         ((2, 35, 72), EVERYTHING, 0.01, tk.float32),
         ((2, 35, 72), PRE_NORM, None, tk.float32),
-        ((3, 2051), EVERYTHING, 0.01, tk.float32),
-        ((9, 3), (), 0.01, tk.float32),
+        ((3, 2051), ("key",), 0.01, tk.float32),
         ((9, 24), ("residual",), None, tk.float16),
     ],
     ids=str,
 )
 def test_it_equals_the_separate_steps(device, shape, present, epsilon, dtype):
     check(device, shape, present, epsilon, dtype)
+
+
+@pytest.mark.parametrize("device", ["emulator"], indirect=True)
+@pytest.mark.parametrize("epsilon", [0.01, pytest.param(None, marks=pytest.mark.slow)])
+def test_traffic_is_near_the_least_at_gpt2_size(device, epsilon):
+    """16-bit data with float32 parameters is the hardest case."""
+    x, bias = (tk.tensor(array, device=device) for array in (normal(1024, 768, dtype=tk.float16), normal(768)))
+    norm, attrs = [None if epsilon is None else bias] * 2, {"rate": 0.1, "epsilon": epsilon}
+    with tk.emulator.profile() as forward:
+        out, *saved = bias_dropout_residual_op(x, bias, x, KEY, *norm, **attrs)
+    with tk.emulator.profile() as backward:
+        bias_dropout_residual_grad_op(out, bias, KEY, *norm, *saved, **attrs)
+    assert len(forward.launches) == 1
+    for profile, passes in zip((forward, backward), (3, 2) if epsilon is None else (4, 4), strict=True):
+        assert 1 <= profile.counts.global_bytes / (passes * x.size * x.dtype.itemsize) <= 1.15
+        assert profile.counts.wide_share >= 0.9
 
 
 @pytest.mark.parametrize("epsilon", [None, 0.01])
@@ -91,11 +105,20 @@ def test_rate_one_leaves_the_residual_even_beside_infinity(device):
 
 
 @pytest.mark.parametrize(("present", "epsilon"), [(PRE_NORM, None), (EVERYTHING, 0.01)], ids=["pre", "post"])
-def test_sharding_changes_nothing(device, present, epsilon):
+def test_sharding_changes_nothing(present, epsilon):
     """That includes a partial x, to which the bias and the residual must be added once."""
     arrays = arrays_for((4, 3, 24), present)
     function = functools.partial(fused, names=list(arrays), has_key=True, epsilon=epsilon)
-    assert_sharding_changes_nothing(function, *arrays.values(), device=device, samples=20)
+    assert_sharding_changes_nothing(function, *arrays.values())
+
+
+def test_a_shard_draws_the_bits_of_its_global_rows_and_columns(device):
+    arrays, mesh = arrays_for((4, 3, 24), PRE_NORM), tk.Mesh({"a": 2, "b": 2})
+    settings = {"names": list(arrays), "has_key": True, "epsilon": None}
+    x, *others = arrays.values()
+    out = fused(tk.shard(x, mesh, [tk.Shard(1), tk.Shard(2)], device), *others, **settings)
+    assert out.placements == [tk.Shard(1), tk.Shard(2)]
+    assert_close(out, reference(x, *others, **settings))
 
 
 def test_bad_arguments_are_named():

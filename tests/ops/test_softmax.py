@@ -20,24 +20,21 @@ def check(device, shape, dtype=tk.float32, axis=-1):
     assert_matches_reference(lambda x: tk.ops.softmax(x, axis), lambda x: softmax(x, axis), x, device=device)
 
 
-# A warp or a block a row, with and without packs; 8,200 is too wide for registers.
-@pytest.mark.parametrize("shape", [(1,), (2, 150, 3), (9, 132), (3, 257), (2, 8200)], ids=str)
+# With and without packs; 8,200 takes a whole block, and is too wide for its registers.
+@pytest.mark.parametrize("shape", [(1,), (2, 150, 3), (9, 132), (2, 8200)], ids=str)
 def test_any_width(device, shape):
-    with tk.emulator.profile():
-        check(device, shape)
+    check(device, shape)
 
 
-@pytest.mark.parametrize("dtype", [tk.float16, tk.float64], ids=str)
-def test_other_dtypes(device, dtype):
-    check(device, (5, 24), dtype)
+def test_float16(device):
+    check(device, (5, 24), tk.float16)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("columns", [255, 1024, 8192, 50257])
+@pytest.mark.parametrize("columns", [255, 257, 1024, 8192, 50257])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_every_layout_in_every_dtype(device, columns, dtype):
-    with tk.emulator.profile():
-        check(device, (67, columns), dtype)
+    check(device, (67, columns), dtype)
 
 
 @given(shape=st.lists(st.integers(1, 20), min_size=1, max_size=3), axis=st.integers(0, 2))

@@ -45,6 +45,8 @@ def teams_for(columns: int, dtype: np.dtype, first_column: int = 0) -> Teams:
     most_slots = min(MOST_SLOTS, MOST_BYTES_A_THREAD // (width * compute.itemsize))
     size = WARP if columns <= WARP * most_slots * width else THREADS
     slots = blocks_for(columns, size * width)
+    if width == 1:
+        slots = max(slots, most_slots)  # odd widths are rare, so they share a kernel
     return _teams(width, size, slots, slots <= most_slots, compute)
 
 
@@ -65,6 +67,7 @@ class Teams:
         self.staged = self.capacity if self.stages else width
         """The length of a shared array for `stage`."""
         self.locate, self.rows_of_team = _positions(self)
+        self.read_row, self.write_row = _transfers(self)
         self.sum, self.max, self.from_first_thread = _reductions(size)
         self.stage, self.parameter = _parameters(self)
 
@@ -82,14 +85,14 @@ _teams = functools.cache(Teams)
 
 def _positions(teams: Teams) -> tuple[Any, Any]:
     width, size, slots, in_registers, count = teams.width, teams.size, teams.slots, teams.in_registers, teams.count
+    full_slots = slots - 1 if width > 1 else 0  # an unrolled loop need not test these
 
     @device_function
     def locate(slot, columns):
         """This thread's pack in a slot: its column, its place in a held row, and whether the row reaches it."""
         column = uint32((slot * size + cuda.threadIdx.x) * width)
         place = uint32(slot * width) if in_registers else column
-        # Only the last slot can stick out, so an unrolled loop tests no other.
-        return column, place, (in_registers and slot < slots - 1) or column < uint32(columns)
+        return column, place, (in_registers and slot < full_slots) or column < uint32(columns)
 
     @device_function
     def rows_of_team(rows, rows_a_block):
@@ -98,6 +101,27 @@ def _positions(teams: Teams) -> tuple[Any, Any]:
         return uint32(first + cuda.threadIdx.y), min(uint32(first + uint32(rows_a_block)), uint32(rows)), uint32(count)
 
     return locate, rows_of_team
+
+
+def _transfers(teams: Teams) -> tuple[Any, Any]:
+    """Reading a whole row before any store puts all its loads in flight at once: none may pass a store."""
+    width, slots, loop, locate = teams.width, teams.slots, teams.loop, teams.locate
+
+    @device_function
+    def read_row(held, source, first, columns):
+        for slot in loop(slots):
+            column, place, is_inside = locate(slot, columns)
+            if is_inside:
+                store(held, place, load_pack(source, first + column, width))
+
+    @device_function
+    def write_row(target, first, columns, held):
+        for slot in loop(slots):
+            column, place, is_inside = locate(slot, columns)
+            if is_inside:
+                store(target, first + column, load_pack(held, place, width))
+
+    return read_row, write_row
 
 
 def _reductions(size: int) -> tuple[Any, Any, Any]:

@@ -8,8 +8,9 @@ from toolkit.core.widen import in_float32
 from toolkit.devices import simd
 from toolkit.devices.arrays import flat
 from toolkit.devices.cpu_jit import kernel
+from toolkit.devices.simd_rows import is_streamed
 from toolkit.ops.layer_norm import cpu_steps as steps
-from toolkit.ops.layer_norm.cpu_steps import inverse_deviation, normalise, normalise_backward
+from toolkit.ops.layer_norm.cpu_steps import cleared_sums, inverse_deviation, normalise, normalise_backward
 
 
 @kernel
@@ -27,9 +28,7 @@ def layer_norm_backward_rows(
 ):
     """A task takes a run of rows, and sums their parameter gradients on its own."""
     for task in range(start, stop):
-        scale_sums, bias_sums = task_sums[0, task], task_sums[1, task]
-        for column in range(scale.size):
-            scale_sums[column] = bias_sums[column] = 0
+        scale_sums, bias_sums = cleared_sums(task_sums, 0, task), cleared_sums(task_sums, 1, task)
         for row in range(task * rows_a_task, min((task + 1) * rows_a_task, mean.size)):
             rstd = spread[row] if keeps_rstd else inverse_deviation(spread[row], epsilon)
             first = row * scale.size
@@ -42,7 +41,7 @@ def forward(ctx: Context, *arrays: Any, epsilon: float = 1e-5, begin_norm_axis: 
     columns = math.prod(arrays[0].shape[begin_norm_axis:])
     x, scale, bias, out, mean, spread = flat(*arrays)
     scale, bias = steps.parameter(ctx, scale, 1, columns, x.dtype), steps.parameter(ctx, bias, 0, columns, x.dtype)
-    settings = (x.dtype.type(epsilon), "invvar" in ctx.op.arguments, steps.should_stream(out, columns))
+    settings = (x.dtype.type(epsilon), "invvar" in ctx.op.arguments, is_streamed(out.reshape(-1, columns)))
     ctx.parallel(layer_norm_rows, mean.size, out, mean, spread, x, scale, bias, *settings, cost=2 * x.size)
 
 
@@ -52,7 +51,8 @@ def _backward(ctx: Context, *arrays: Any, epsilon: float = 1e-5, begin_norm_axis
     scale = steps.parameter(ctx, scale, 1, columns, x.dtype)
     tasks, rows_a_task = steps.split_rows(mean.size)
     task_sums = ctx.empty((2, tasks, columns), x.dtype)
-    settings = (rows_a_task, x.dtype.type(epsilon), "invvar" in ctx.op.arguments, steps.should_stream(x_grad, columns))
+    streams = is_streamed(x_grad.reshape(-1, columns))
+    settings = (rows_a_task, x.dtype.type(epsilon), "invvar" in ctx.op.arguments, streams)
     args = (x_grad, task_sums, x, scale, mean, spread, out_grad, *settings)
     ctx.parallel(layer_norm_backward_rows, tasks, *args, cost=3 * x.size)
     steps.finish_sums(ctx, task_sums, *grads)

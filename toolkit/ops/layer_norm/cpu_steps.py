@@ -15,14 +15,13 @@ from toolkit.devices import simd
 from toolkit.devices.cpu_jit import inline
 from toolkit.ops.reduce.cpu import reduce
 
-STREAM_FROM_BYTES = 16 << 20  # a smaller output is still in the cache when the next op wants it
 ENOUGH_TASKS, MOST_ROWS_A_TASK = 16, 128
 
 
 @inline
 def put(out, index, count, values, streams):
-    """Write up to `count` lanes. A kernel that `streams` ends with a fence."""
-    if streams and count >= simd.lanes(out):
+    """Write up to `count` lanes. A kernel that `streams` has rows of whole vectors, and ends with a fence."""
+    if streams:
         simd.stream(out, index, values)
     else:
         simd.store_part(out, index, count, values)
@@ -74,6 +73,16 @@ def normalise(out, x, first, scale, bias, epsilon, streams):
 
 
 @inline
+def cleared_sums(task_sums, gradient, task):
+    """A pointer to a task's zeroed sums. A view would have the threads contend for its reference count."""
+    _, tasks, columns = task_sums.shape
+    sums = simd.pointer(task_sums, (gradient * tasks + task) * columns)
+    for column in range(columns):
+        sums[column] = 0
+    return sums
+
+
+@inline
 def add_to(sums, column, count, values):
     simd.store_part(sums, column, count, simd.load_part(sums, column, count, 0) + values)
 
@@ -101,11 +110,6 @@ def normalise_backward(x_grad, scale_sums, bias_sums, x, out_grad, first, scale,
         normal = (simd.load_part(x, first + column, count, 0) - mean) * rstd
         weighted = simd.load_part(out_grad, first + column, count, 0) * simd.load_part(scale, column, count, 0)
         put(x_grad, first + column, count, (weighted - along_ones - normal * along_normal) * rstd, streams)
-
-
-def should_stream(out: np.ndarray, columns: int) -> bool:
-    """Streaming stores pay on a large output whose rows are whole cache lines."""
-    return out.nbytes >= STREAM_FROM_BYTES and columns * out.itemsize % 64 == 0
 
 
 def parameter(ctx: Context, given: np.ndarray | None, default: float, columns: int, dtype: np.dtype) -> Any:

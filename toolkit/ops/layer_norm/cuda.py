@@ -18,8 +18,8 @@ from toolkit.ops.layer_norm.cuda_steps import inverse_deviation
 
 @functools.cache
 def _forward_kernel(teams: Teams) -> Any:
-    width, slots, held, staged, compute = teams.width, teams.slots, teams.held, teams.staged, teams.compute
-    loop, locate, rows_of_team = teams.loop, teams.locate, teams.rows_of_team
+    held, staged, compute = teams.held, teams.staged, teams.compute
+    rows_of_team, read_row = teams.rows_of_team, teams.read_row
     stage, centre, write_normalised = teams.stage, steps.centring(teams), steps.normalising(teams)
 
     @cuda.jit(launch_bounds=THREADS)
@@ -40,10 +40,7 @@ def _forward_kernel(teams: Teams) -> Any:
         row, stop, step = rows_of_team(mean.size, rows_a_block)
         while row < stop:
             first = uint32(row * columns)
-            for slot in loop(slots):
-                column, place, is_inside = locate(slot, columns)
-                if is_inside:
-                    store(values, place, load_pack(x, first + column, width))
+            read_row(values, x, first, columns)
             row_mean, variance = centre(values, columns, meeting)
             rstd = inverse_deviation(variance, epsilon)
             if cuda.threadIdx.x == 0:

@@ -109,7 +109,7 @@ def projecting(teams: Teams) -> Any:
 def column_sums(teams: Teams) -> tuple[Any, Any, Any]:
     """Sums over rows without atomics: by each thread in a held row, then by the block, and last by `finish_sums`."""
     width, slots, loop, locate = teams.width, teams.slots, teams.loop, teams.locate
-    size, count, capacity = teams.size, teams.count, teams.capacity
+    size, count, capacity, write_row = teams.size, teams.count, teams.capacity, teams.write_row
 
     @device_function
     def clear(sums, columns):
@@ -126,13 +126,10 @@ def column_sums(teams: Teams) -> tuple[Any, Any, Any]:
         if block_sums is None:
             return
         first = uint32(cuda.blockIdx.x * columns)
-        for slot in loop(slots):
-            column, place, is_inside = locate(slot, columns)
-            if count > 1:
-                store(exchange, cuda.threadIdx.y * capacity + column, load_pack(sums, place, width))
-            elif is_inside:
-                store(block_sums, first + column, load_pack(sums, place, width))
-        if count > 1:
+        if count == 1:
+            write_row(block_sums, first, columns, sums)
+        else:
+            write_row(exchange, uint32(cuda.threadIdx.y * capacity), columns, sums)
             cuda.syncthreads()
             column = uint32((cuda.threadIdx.y * size + cuda.threadIdx.x) * width)
             if column < columns:

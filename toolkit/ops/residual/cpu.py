@@ -17,7 +17,7 @@ from toolkit.devices.simd_random import bits_to_mask, keep_bits
 from toolkit.ops.dropout.cpu import BITS_A_DRAW, global_row
 from toolkit.ops.dropout.rows import global_rows
 from toolkit.ops.layer_norm import cpu_steps as steps
-from toolkit.ops.layer_norm.cpu_steps import add_to, inverse_deviation, normalise, normalise_backward
+from toolkit.ops.layer_norm.cpu_steps import add_to, cleared_sums, inverse_deviation, normalise, normalise_backward
 
 
 @inline
@@ -30,42 +30,43 @@ def _drop_row(out, x, bias, residual, sums, row, columns, dropping):
         for column in range(drawn, min(drawn + BITS_A_DRAW, columns), simd.lanes(x)):
             count = columns - column
             values = simd.load_part(x, first + column, count, 0)
-            if bias.size:
+            if bias is not None and bias.size:
                 values += simd.load_part(bias, column, count, 0)
             values = simd.select(bits_to_mask(x, bits >> (column - drawn)), values * keep_scale, 0)
-            if residual.size:
+            if residual is not None and residual.size:
                 values += simd.load_part(residual, first + column, count, 0)
-            if sums.size:
+            if sums is not None:
                 add_to(sums, column, count, values)
             simd.store_part(out, first + column, count, values)
 
 
 @kernel
 def residual_rows(start, stop, x, bias, residual, scale, shift, out, summed, mean, variance, epsilon, dropping):
-    columns, nothing = scale.size, x[:0]
+    columns = scale.size
     target = summed if summed.size else out
     for row in range(start, stop):
-        _drop_row(target, x, bias, residual, nothing, row, columns, dropping)
+        _drop_row(target, x, bias, residual, None, row, columns, dropping)
         if summed.size:
             mean[row], variance[row], _ = normalise(out, summed, row * columns, scale, shift, epsilon, False)
 
 
 @kernel
 def residual_backward_rows(
-    start, stop, out_grad, scale, summed, mean, variance, x_grad, summed_grad, task_sums, rows_a_task, epsilon, dropping
+    start, stop, out_grad, scale, summed, mean, variance, x_grad, grad, task_sums, rows_a_task, epsilon, dropping
 ):
-    """A task takes a run of rows, and sums their parameter gradients on its own."""
-    columns, nothing = scale.size, scale[:0]
-    grad = summed_grad if summed.size else out_grad
+    """A task takes a run of rows, and sums their parameter gradients on its own.
+
+    `grad` is the gradient of the sum: an output after a layer norm, and otherwise out_grad itself.
+    """
+    columns = scale.size
     for task in range(start, stop):
-        bias_sums, scale_sums, shift_sums = task_sums[0, task], task_sums[1, task], task_sums[2, task]
-        for column in range(columns):
-            bias_sums[column] = scale_sums[column] = shift_sums[column] = 0
+        bias_sums = cleared_sums(task_sums, 0, task)
+        scale_sums, shift_sums = cleared_sums(task_sums, 1, task), cleared_sums(task_sums, 2, task)
         for row in range(task * rows_a_task, min((task + 1) * rows_a_task, x_grad.size // columns)):
             if summed.size:
                 first, rstd = row * columns, inverse_deviation(variance[row], epsilon)
                 normalise_backward(grad, scale_sums, shift_sums, summed, out_grad, first, scale, mean[row], rstd, False)
-            _drop_row(x_grad, grad, nothing, nothing, bias_sums, row, columns, dropping)
+            _drop_row(x_grad, grad, None, None, bias_sums, row, columns, dropping)
 
 
 def _settings(
@@ -97,7 +98,8 @@ def backward(ctx: Context, *arrays: Any, **attrs: Any) -> None:
     scale = steps.parameter(ctx, scale, 1, columns, dtype)
     tasks, rows_a_task = steps.split_rows(math.prod(out_grad.shape[:-1]))
     task_sums = ctx.empty((3, tasks, columns), dtype)
-    args = _or_empty(dtype, out_grad, scale, summed, mean, variance, x_grad, summed_grad)
+    grad = out_grad if summed is None else summed_grad
+    args = _or_empty(dtype, out_grad, scale, summed, mean, variance, x_grad, grad)
     settings = (rows_a_task, *_settings(ctx, out_grad, key, **attrs))
     ctx.parallel(residual_backward_rows, tasks, *args, task_sums, *settings, cost=6 * out_grad.size)
     steps.finish_sums(ctx, task_sums, bias_grad, *ln_grads)

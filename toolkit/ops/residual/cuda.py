@@ -47,7 +47,7 @@ def _drop(pack, own_key, global_row, column, dropping):
 def _forward_kernel(teams: Teams) -> Any:
     width, slots, held, staged, compute = teams.width, teams.slots, teams.held, teams.staged, teams.compute
     loop, locate, rows_of_team = teams.loop, teams.locate, teams.rows_of_team
-    stage, parameter = teams.stage, teams.parameter
+    stage, parameter, write_row = teams.stage, teams.parameter, teams.write_row
     centre, write_normalised = steps.centring(teams), steps.normalising(teams)
 
     @cuda.jit(launch_bounds=THREADS)
@@ -75,12 +75,11 @@ def _forward_kernel(teams: Teams) -> Any:
                     total = _drop(biased, own_key, global_row, column, dropping)
                     if residual is not None:
                         total += load_pack(residual, first + column, width)
-                    if summed is None:
-                        store(out, first + column, total)
-                    else:
-                        store(summed, first + column, total)
-                        store(values, place, total)
-            if summed is not None:
+                    store(values, place, total)
+            if summed is None:
+                write_row(out, first, columns, values)
+            else:
+                write_row(summed, first, columns, values)
                 row_mean, row_variance = centre(values, columns, meeting)
                 if cuda.threadIdx.x == 0:
                     store(mean, row, row_mean)
@@ -96,7 +95,7 @@ def _forward_kernel(teams: Teams) -> Any:
 def _backward_kernel(teams: Teams) -> Any:
     width, slots, held, staged, compute = teams.width, teams.slots, teams.held, teams.staged, teams.compute
     loop, locate, rows_of_team, stage = teams.loop, teams.locate, teams.rows_of_team, teams.stage
-    project, exchanged = steps.projecting(teams), steps.exchange_length(teams)
+    read_row, project, exchanged = teams.read_row, steps.projecting(teams), steps.exchange_length(teams)
     clear, add_to, write_sums = steps.column_sums(teams)
 
     @cuda.jit(launch_bounds=THREADS)
@@ -121,7 +120,9 @@ def _backward_kernel(teams: Teams) -> Any:
         row, stop, step = rows_of_team(rows, rows_a_block)
         while row < stop:
             first, global_row = uint32(row * columns), _global_row(row, dropping)
-            if summed is not None:
+            if summed is None:
+                read_row(weighteds, out_grad, first, columns)
+            else:
                 rstd = inverse_deviation(load(variance, row), epsilon)
                 along_ones, along_normal = project(
                     summed, out_grad, first, columns, load(mean, row), rstd, scale, shared_scale, rows_held, meeting
@@ -129,11 +130,9 @@ def _backward_kernel(teams: Teams) -> Any:
             for slot in loop(slots):
                 column, place, is_inside = locate(slot, columns)
                 if is_inside:
-                    if summed is None:
-                        grad = load_pack(out_grad, first + column, width)
-                    else:
-                        normal, weighted = load_pack(normals, place, width), load_pack(weighteds, place, width)
-                        grad = (weighted - along_ones - normal * along_normal) * rstd
+                    grad = load_pack(weighteds, place, width)
+                    if summed is not None:
+                        grad = (grad - along_ones - load_pack(normals, place, width) * along_normal) * rstd
                         store(summed_grad, first + column, grad)
                     dropped = _drop(grad, own_key, global_row, column, dropping)
                     store(x_grad, first + column, dropped)
