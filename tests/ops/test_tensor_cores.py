@@ -1,0 +1,153 @@
+"""What is particular to the CUDA kernels of matmul and attention: their paths, their resources and their counts."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import toolkit as tk
+from tests.ops.test_attention import check as check_attention
+from tests.ops.test_attention import make_mask, operands
+from tests.ops.test_matmul import TRANSPOSES, check_product
+from tests.support import FLOATS, assert_close, leaves, normal, values_and_gradients
+from toolkit import emulator
+from toolkit.devices import device_problem
+from toolkit.devices.tiles import shared_memory_budget
+from toolkit.ops.attention.cuda import choose_tiling
+
+pytestmark = [
+    pytest.mark.skipif(bool(device_problem("emulator")), reason="needs NVIDIA's compiler"),
+    # Tiles are chosen for a card, so `assert_lean` forbids spills on that card and not on the others.
+    pytest.mark.may_spill,
+]
+
+SM_75, SM_80, SM_90 = CARDS = ["emulator:sm_75", "emulator:sm_80", "emulator:sm_90"]
+ATTENTION = ["attention_forward", "attention_query_grad", "attention_key_value_grad"]
+LARGE_TILES = (33, 200, 200, 136)  # enough blocks to choose large tiles, with an edge on every side
+
+
+def launches(names, function, *args, **kwargs):
+    """The launch of each named kernel that a call makes."""
+    with emulator.profile() as profile:
+        function(*args, **kwargs)
+    return [profile.kernels[name].launches[0] for name in names]
+
+
+def assert_lean(launch, dtype, card):
+    on_tensor_cores = dtype.itemsize == 2 and card != SM_75
+    assert ("mma.sync" in launch.ptx, "ldmatrix" in launch.ptx) == (on_tensor_cores, on_tensor_cores)
+    assert ("cp.async" in launch.ptx) == (card != SM_75)
+    assert (".f64" in launch.ptx) == (dtype == tk.float64)
+    assert ".local" not in launch.ptx
+    assert (launch.assembly.spills, launch.assembly.stack) == (0, 0)
+    assert launch.counts.wavefront_ratio <= 1.1
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "transposes"),
+    [
+        (SM_90, tk.float16, (False, False)),
+        (SM_90, tk.float16, (True, True)),
+        (SM_80, tk.bfloat16, (False, True)),
+        (SM_80, tk.float32, (True, False)),
+        (SM_75, tk.bfloat16, (False, False)),
+    ],
+    ids=str,
+)
+def test_matmul_on_large_tiles(card, dtype, transposes):
+    (launch,) = launches(["matmul"], check_product, card, LARGE_TILES, dtype, transposes)
+    assert launch.grid[0] < 33 * 4 * 3  # the count of 64x64 tiles
+    assert_lean(launch, dtype, card)
+
+
+@pytest.mark.parametrize("dtype", [tk.float16, tk.float32], ids=str)
+def test_a_long_depth_is_split_without_atomics(dtype):
+    product, total = launches(["matmul", "add_splits"], check_product, SM_80, (2, 3, 2100, 70), dtype)
+    assert product.grid[1] == 4
+    assert not re.search(r"\b(atom|red)\.", product.ptx + total.ptx)
+
+
+def test_matmul_costs_no_more_than_triton():
+    rows, depth, columns = 128, 768, 192
+    ptx = (Path(__file__).parents[2] / "data" / "ptx" / "triton_matmul_f16.ptx").read_text()  # 64x64 tiles, as ours
+    a, b = normal(rows, depth, dtype=tk.float16), normal(depth, columns, dtype=tk.float16)
+    arguments = np.zeros((rows, columns), np.float32), a, b, columns, depth, None, None
+    theirs = emulator.launch(ptx, (2, 3), 128, *arguments, shared_bytes=int(re.search(r"memory: (\d+)", ptx)[1])).counts
+    (ours,) = launches(["matmul"], check_product, SM_80, (1, rows, depth, columns), tk.float16, has_bias=False)
+    assert ours.grid == (6, 1, 1)
+    assert ours.counts.instructions <= 1.2 * theirs.instructions
+    assert ours.counts.global_bytes <= 1.2 * theirs.global_bytes
+
+
+def assert_attention_is_lean(card, dtype, size, kind=None, rate=0.0):
+    mask = make_mask(kind, (1, 1, 140, 150), dtype)
+    for launch in launches(ATTENTION, check_attention, card, (1, 140, 150, 2, 1, size), dtype, mask, "last", rate):
+        assert_lean(launch, dtype, card)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        (SM_90, tk.float16, 64),
+        (SM_90, tk.float16, 128),
+        (SM_80, tk.float16, 64, "boolean", 0.2),
+        (SM_75, tk.float16, 24),
+    ],
+    ids=str,
+)
+def test_attention(case):
+    assert_attention_is_lean(*case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("extras", [(), ("additive", 0.1)], ids=str)
+@pytest.mark.parametrize("size", [32, 64, 128])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_attention_everywhere(card, dtype, size, extras):
+    assert_attention_is_lean(card, dtype, size, *extras)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("transposes", TRANSPOSES, ids=str)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_matmul_everywhere(card, dtype, transposes):
+    for sizes in LARGE_TILES, (1, 40, 1100, 72):
+        assert_lean(*launches(["matmul"], check_product, card, sizes, dtype, transposes), dtype, card)
+
+
+def test_causal_tiles_are_skipped():
+    def work(causal):
+        inputs = leaves(operands(1, 1024, 1024, 1, 1, 64, tk.float16), SM_90)
+        call = values_and_gradients, lambda *qkv: tk.ops.attention(*qkv, causal=causal), inputs
+        return np.array([launch.counts.flops for launch in launches(ATTENTION, *call)])
+
+    assert (work(causal=True) < 0.6 * work(causal=False)).all()
+
+
+def test_hidden_keys_and_values_may_hold_anything_on_tensor_cores():
+    def results(padding):
+        q, k, v = operands(1, 70, 150, 2, 1, 64, tk.float16)
+        k[:, 90:] = v[:, 90:] = padding
+        tk.seed(0)
+        inputs, mask = leaves([q, k, v], SM_80), np.arange(150) < 90
+        out, grads = values_and_gradients(lambda *qkv: tk.ops.attention(*qkv, mask, dropout_rate=0.2), inputs)
+        return [out, *grads]
+
+    for garbage, clean in zip(results(np.resize([np.nan, np.inf, -np.inf], 64)), results(0), strict=True):
+        assert_close(garbage, clean, tolerance=0)
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 0), (8, 6), (9, 0), (12, 0)], ids=str)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("is_backward", [False, True])
+def test_every_head_size_has_a_tiling_or_a_clear_error(capability, dtype, is_backward):
+    for size in range(1, 257):
+        if capability == (7, 5) and dtype == tk.float64 and size > 128:
+            with pytest.raises(ValueError, match=f"q: got float64 with head size {size}, wanted at most 128"):
+                choose_tiling(dtype, size, capability, is_backward, is_plain=True)
+        else:
+            tiling, needed = choose_tiling(dtype, size, capability, is_backward, is_plain=True)
+            assert size <= tiling.size and needed <= shared_memory_budget(capability)
