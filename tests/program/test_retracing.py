@@ -68,6 +68,27 @@ def test_going_back_to_a_mode_reuses_its_trace():
     assert layer.trace_count == 2
 
 
+def test_attributes_are_set_through_the_wrapper():
+    layer = tk.to_static(tk.nn.Dropout(0.5))
+    for rate in (0.0, 1.0):
+        layer.p = rate
+        assert layer(np.ones(4, np.float32)).tolist() == [1 - rate] * 4
+
+
+def test_another_librarys_array_is_data_and_not_a_constant():
+    class Foreign:
+        __slots__ = ("__dlpack__", "__dlpack_device__")
+
+    values, array = np.ones(2, np.float32), Foreign()
+    array.__dlpack__, array.__dlpack_device__ = values.__dlpack__, values.__dlpack_device__
+    one = tk.tensor([1.0], device="cpu")
+    passed, closed_over = tk.to_static(lambda x: one * x), tk.to_static(lambda: one * array)
+    for value in (2, 3):
+        values[:] = value
+        assert passed(array).tolist() == closed_over().tolist() == [value] * 2
+    assert passed.trace_count == 1
+
+
 def test_a_frozen_weight_gets_no_gradient(wrap):
     x, w = leaf(4), leaf(4, seed=1)
     product = wrap(lambda x: (x * w).sum())

@@ -84,7 +84,7 @@ def complete(
 class _Placed(Wrapper):
     """A function whose arguments are put on the mesh, and whose annotated outputs are resharded."""
 
-    _untraced = ("name", "placements")
+    _untraced = ("name", "mesh", "inputs", "outputs", "placements")
 
     def __init__(self, function: Callable[..., Any], mesh: Mesh) -> None:
         super().__init__(function)

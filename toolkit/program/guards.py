@@ -21,8 +21,9 @@ from typing import Any
 
 import numpy as np
 
+from toolkit.core.interop import as_numpy
 from toolkit.core.tensor import Tensor
-from toolkit.program.trees import identity
+from toolkit.program.trees import AnyArray, identity
 
 TOOLKIT = str(Path(__file__).parents[1] / "_")[:-1]
 _LIBRARIES = (TOOLKIT, "<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
@@ -102,8 +103,8 @@ class Guard:
             if not isinstance(value, tuple):
                 self._watch(name, value)
             self._follow(name, enumerate(value))
-        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            self._watch(name, _Reading(lambda: (zlib.crc32(np.ravel(value).view(np.uint8).data), *value.shape)))
+        elif isinstance(value, AnyArray):
+            self._watch(name, _Reading(functools.partial(_fingerprint, value)))
         elif isinstance(value, np.random.Generator):
             self._watch(name, _Reading(lambda: [repr(value.bit_generator.state)]))
         elif isinstance(value, types.FunctionType):
@@ -165,6 +166,12 @@ def _same(now: list[Any], then: list[Any]) -> bool:
     return all(map(operator.is_, now, then)) or all(
         new is old or identity(new) == identity(old) for new, old in zip(now, then, strict=True)
     )
+
+
+def _fingerprint(array: Any) -> tuple[int, ...]:
+    """An array that is not an argument becomes a constant of the program, so its contents matter."""
+    values = as_numpy(array, "array")
+    return () if values.dtype.hasobject else (zlib.crc32(np.ravel(values).view(np.uint8).data), *values.shape)
 
 
 def _contents(cell: types.CellType) -> tuple[Any, ...]:

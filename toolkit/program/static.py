@@ -8,8 +8,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from toolkit.core.arguments import check_integer
 from toolkit.core.creation import host_values, tensor
 from toolkit.core.recording import recorder
@@ -22,11 +20,9 @@ from toolkit.program.recorder import TraceError
 from toolkit.program.run import require_any_grad, run_forward, run_program_grad
 from toolkit.program.scope import Scope
 from toolkit.program.trace import Trace, is_traced
-from toolkit.program.trees import Fixed, Layout, flatten, leaf_names, unflatten
+from toolkit.program.trees import AnyArray, Fixed, Layout, flatten, leaf_names, unflatten
 from toolkit.program.wrapper import Wrapper, by_name
 from toolkit.sharding.spec import replicated
-
-_DATA = (Tensor, np.ndarray)
 
 
 class StaticFunction(Wrapper):
@@ -41,6 +37,7 @@ class StaticFunction(Wrapper):
         "_lock",
         "_was_unstable",
         "trace_count",
+        "max_traces",
         "cuda_graph_state",
         "cuda_graph_dispatch_key",
     )
@@ -84,7 +81,7 @@ class StaticFunction(Wrapper):
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, list[Any], list[Tensor]]:
         """The trace, the tensors and arrays among the arguments, and the gradients that the function reads."""
         data: list[Any] = []
-        layout = flatten((args, kwargs), data, _DATA)
+        layout = flatten((args, kwargs), data, AnyArray)
         data = [each if isinstance(each, Tensor) else host_values(each, name="argument") for each in data]
         key = (grad_enabled.get(), layout, *map(_kind, data))
         with self._lock:
@@ -103,7 +100,7 @@ class StaticFunction(Wrapper):
     def _make_trace(self, layout: Layout, data: list[Any]) -> Trace:
         args, kwargs = unflatten(layout, iter(data))
         named = by_name(self, args, kwargs)
-        fixed = [(name, each) for name, value in named.items() for each in _fixed_parts(flatten(value, [], _DATA))]
+        fixed = [(name, each) for name, value in named.items() for each in _fixed_parts(flatten(value, [], AnyArray))]
         roots = [("", self.__wrapped__), *fixed]
         guard = Guard(roots)
         # As in an op call, arrays go to the device of the tensors that they meet.
@@ -113,7 +110,7 @@ class StaticFunction(Wrapper):
             each if isinstance(each, Tensor) else Tensor(replicated(each.shape), each.dtype, device, [])
             for each in data
         ]
-        names = leaf_names(flatten(named, [], _DATA), "")
+        names = leaf_names(flatten(named, [], AnyArray), "")
         self.trace_count += 1
         trace = Trace(
             self.name, functools.partial(self._call_with, layout), list(zip(names, examples, strict=True)), guard
@@ -130,7 +127,7 @@ class StaticFunction(Wrapper):
         args, kwargs = unflatten(layout, iter(stand_ins))
         result = self.__wrapped__(*args, **kwargs)
         after: list[Any] = []
-        if flatten((args, kwargs), after, _DATA) != layout or list(map(id, after)) != list(map(id, stand_ins)):
+        if flatten((args, kwargs), after, AnyArray) != layout or list(map(id, after)) != list(map(id, stand_ins)):
             raise TraceError(f"{self.name} changes a list, dict or record that it was given; return the new values")
         return result
 
@@ -171,7 +168,7 @@ def to_static(function: Callable[..., Any] | None = None, *, cuda_graph: bool = 
     """Trace a function or a layer into programs that stand in for it. Also a decorator, with or without options.
 
     A call is traced again when its shapes, dtypes, placements or other arguments differ, or the Python state that it
-    can reach has changed; the latest `max_traces` are kept. NumPy arguments become tensors.
+    can reach has changed; the latest `max_traces` are kept. Arrays become tensors.
     With `cuda_graph`, the first call warms up, the second captures a graph, and later ones replay it.
     """
     if function is None:

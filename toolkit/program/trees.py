@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import enum
 from collections.abc import Iterator
@@ -18,6 +19,14 @@ Layout = Any
 """None for a leaf, a `Fixed`, or (type, keys, children)."""
 _EXACT = (type(None), bool, int, str, bytes, range, np.dtype, enum.Enum, Mesh, Spec, Placement)
 _BY_TEXT = (float, complex, np.generic, slice)  # by text, 0.0 differs from -0.0 and a NaN equals itself
+
+
+class AnyArray(abc.ABC):  # noqa: B024
+    """For `isinstance`: a tensor, or an array of NumPy or another library."""
+
+    @classmethod
+    def __subclasshook__(cls, kind: type) -> bool:
+        return hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic)
 
 
 def identity(value: Any) -> Any:

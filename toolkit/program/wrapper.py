@@ -9,15 +9,16 @@ from typing import Any
 
 
 class Wrapper:
-    """Stands for a function, a method or a layer, and passes on what it is asked about attributes that it lacks."""
+    """Stands for a function, a method or a layer, whose attributes can be read and set through it."""
 
     _untraced: tuple[str, ...] = ("name",)
+    """The wrapper's own attributes."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):
             raise TypeError(f"function: got {type(function).__name__}, wanted a function or a layer")
         self.__wrapped__, self.__doc__ = function, function.__doc__
-        self.name = getattr(function, "__name__", type(function).__name__)
+        self.name = getattr(function, "__name__", type(unwrapped(function)).__name__)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)  # type: ignore[arg-type]
@@ -26,6 +27,12 @@ class Wrapper:
         if name.startswith("__") and name != "__name__":
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._untraced or name.startswith("__") or not hasattr(self.__wrapped__, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.__wrapped__, name, value)
 
 
 def unwrapped(value: Any) -> Any:
