@@ -12,6 +12,7 @@ from tests.emulator.snippets import kernel
 from toolkit.emulator import compiler, launch, profile
 from toolkit.emulator.cache import cache_dir, cached
 from toolkit.emulator.fingerprint import kernel_key
+from toolkit.emulator.sites import SourceLine
 
 CELL = """
 from numba import cuda, int64
@@ -156,3 +157,8 @@ def test_the_toolkits_own_kernels_can_be_cached():
         x = tk.tensor(np.ones((4, 64), np.float32), device="emulator")
         tk.ops.layer_norm(x + x)
     assert recorded.launches and all(kernel_key(each.kernel) for each in recorded.launches)
+
+
+def test_a_line_of_a_notebook_is_named_without_its_temporary_file():
+    assert str(SourceLine("/any/ipykernel_412/3071.py", 7)) == "cell:7"
+    assert str(SourceLine("kernels.py", 7)) == "kernels.py:7"

@@ -184,7 +184,7 @@ class Profile(Displayable):
         lines = self.lines
         costliest = sorted(lines, key=lambda line: -_cost(lines[line]))[:LINES_SHOWN]
         line_rows = [
-            [f"{os.path.basename(line.file)}:{line.line}", *_cells(lines[line]), linecache.getline(*line).strip()[:60]]
+            [os.path.basename(str(line)), *_cells(lines[line]), linecache.getline(*line).strip()[:60]]
             for line in sorted(costliest)
         ]
         heading = "line" if len(lines) <= LINES_SHOWN else f"line (top {LINES_SHOWN} of {len(lines)})"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 LIBRARY_FILE = re.compile(
     r"[/\\]numba[/\\]cuda[/\\]|-packages[/\\]numba[/\\]|^<(string|ptx)>$|[/\\]include[/\\].*\.h(pp)?$"
 )
+NOTEBOOK_CELL = re.compile(r"ipykernel_\d+[/\\]\d+\.py$")  # a made-up name, which changes with every run
 
 
 class SourceLine(NamedTuple):
@@ -13,7 +14,7 @@ class SourceLine(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        return f"cell:{self.line}" if NOTEBOOK_CELL.search(self.file) else f"{self.file}:{self.line}"
 
 
 Site = tuple[SourceLine, ...]  # the line itself, then the calls that it was inlined into
