@@ -94,6 +94,7 @@ def test_attention_maps_show_the_chosen_heads():
     figure = tk.viz.attention_maps(probabilities, ["$a$", "b", "c"], heads=[3, 1])
     np.testing.assert_array_equal([image.get_array() for image in figure.axes[0].images], probabilities[0, [3, 1]])
     assert {"head 3", "$a$"} <= set(read(figure))
+    assert "layer 2, head 1" in read(tk.viz.attention_maps({"layer 2, head 1": probabilities[0, 1]}))
 
 
 def test_embedding_rows_counts_lookups_on_each_device():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -145,10 +145,13 @@ def attention_maps(
 ) -> Figure:
     """Probabilities [heads, queries, keys], or the first of a batch of them. `labels` names the keys' tokens.
 
-    It shows the `heads` that are listed, or else the first 16.
+    It shows the `heads` that are listed, or else the first 16. A dict of [queries, keys] maps is titled by its keys.
     """
+    titles = None
+    if isinstance(probabilities, Mapping):
+        titles, probabilities = list(probabilities), np.array([values_of(each) for each in probabilities.values()])
     values = values_of(probabilities).astype(float)
-    if values.ndim not in (2, 3, 4) or not values.size:
+    if values.ndim not in ((3,) if titles else (2, 3, 4)) or not values.size:
         raise ValueError(f"probabilities: got shape {values.shape}, wanted [heads, queries, keys]")
     values = values[None] if values.ndim == 2 else values[0] if values.ndim == 4 else values
     count, queries, keys = values.shape
@@ -166,7 +169,7 @@ def attention_maps(
         box = size._replace(x=column * (size.width + 12), y=row * (size.height + 24))
         canvas.image(box, values[head])
         canvas.box(box, edge=LIGHT_SLATE)
-        canvas.text(box.x, box.y - 8, f"head {head}", SMALL)
+        canvas.text(box.x, box.y - 8, shortened(str(titles[head]), width // 4) if titles else f"head {head}", SMALL)
         for index, name in enumerate(names[keys - queries :] if column == 0 and queries <= keys else ()):
             canvas.text(box.x - 3, box.y + (index + 0.5) * box.height / queries, name, TINY, "right")
         for index, name in enumerate(names if row == (len(shown) - 1) // across else ()):
