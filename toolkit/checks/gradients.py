@@ -163,7 +163,7 @@ class _GradientCheck:
 
     def _counterexample(self, label: str, claimed: float, slope: float) -> Counterexample:
         problem = f"{label} is {number(claimed)} from the backward, and {number(slope)} by finite differences"
-        if slope and claimed:
+        if slope and claimed and math.isfinite(claimed / slope):
             problem += f" (a ratio of {claimed / slope:.4g})"
         seeds = {f"{name}.grad": seed for name, seed in self.seeds.items()}
         return Counterexample(problem, {**self.arrays, **seeds}, found=np.array(claimed), expected=np.array(slope))
