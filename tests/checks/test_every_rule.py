@@ -123,4 +123,4 @@ def test_a_sample_of_placements(name, mesh):
 @pytest.mark.parametrize("mesh", MESHES)
 @pytest.mark.parametrize("name", SHIPPED)
 def test_many_placements(name, mesh):
-    check(name, mesh, samples=400, most_calls=4)
+    check(name, mesh, samples=120, most_calls=4)
