@@ -80,7 +80,7 @@ class MoE(Module):
         y = self._placed("output", y.reshape(x.shape))
         if not return_routing:
             return y
-        aux_loss = ops.moe_aux_loss(gates, expert_offset)
+        aux_loss = ops.moe_aux_loss(gates, expert_offset, self.k)
         return y, Routing(aux_loss, gates, weights, scatter_index, expert_offset, expert_id, capacity, groups)
 
     def _capacity_and_groups(self, tokens: Tensor, experts: int) -> tuple[int, int]:
