@@ -38,7 +38,7 @@ def _cut(first, columns, width):
 def _forward_kernel(width: int, compute: Any) -> Any:
     lowest = np.finfo(compute).min
 
-    @cuda.jit(launch_bounds=THREADS)
+    @cuda.jit(launch_bounds=(THREADS, 2))  # left to choose, the assembler spills float64 to fit more blocks
     def cross_entropy(
         logits, labels, shift, total, picked, counted, largest, errors, columns, first_class, classes, ignore_index
     ):
