@@ -31,10 +31,24 @@ def matmul(c, a, b, columns, depth, TILE_M: tl.constexpr, TILE_N: tl.constexpr, 
     tl.store(c + row * columns + column, total)
 
 
-def triton_ptx(element: str) -> str:
-    signature = {"c": "*fp32", "a": f"*{element}", "b": f"*{element}", "columns": "i32", "depth": "i32"}
+@triton.jit
+def layer_norm(y, mean, rstd, x, scale, bias, columns, TILE: tl.constexpr):
+    """One program a row, which is at most TILE wide."""
+    row, column = tl.program_id(0), tl.arange(0, TILE)
+    inside = column < columns
+    values = tl.load(x + row * columns + column, inside, 0).to(tl.float32)
+    row_mean = tl.sum(values) / columns
+    centred = tl.where(inside, values - row_mean, 0)
+    row_rstd = 1 / tl.sqrt(tl.sum(centred * centred) / columns + 1e-5)
+    tl.store(mean + row, row_mean)
+    tl.store(rstd + row, row_rstd)
+    out = centred * row_rstd * tl.load(scale + column, inside) + tl.load(bias + column, inside)
+    tl.store(y + row * columns + column, out, inside)
+
+
+def triton_ptx(kernel, signature: dict[str, str], tile: dict[str, int]) -> str:
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(signature))}
-    source = ASTSource(matmul, signature | dict.fromkeys(TILE, "constexpr"), TILE, aligned)
+    source = ASTSource(kernel, signature | dict.fromkeys(tile, "constexpr"), tile, aligned)
     compiled = triton.compile(source, target=GPUTarget("cuda", 80, 32))
     ptx = compiled.asm["ptx"].partition("\t.section")[0]  # the rest is debugging data
     ptx = re.sub(r'(\.file\s+\d+\s+")[^"]*/', r"\1", ptx)  # keep this machine's paths out
@@ -55,4 +69,7 @@ if __name__ == "__main__":
     for name in NVCC_KERNELS:
         write(f"nvcc_{name}", nvcc_ptx(name))
     for element, name in [("fp16", "f16"), ("bf16", "bf16"), ("fp32", "tf32")]:
-        write(f"triton_matmul_{name}", triton_ptx(element))
+        signature = {"c": "*fp32", "a": f"*{element}", "b": f"*{element}", "columns": "i32", "depth": "i32"}
+        write(f"triton_matmul_{name}", triton_ptx(matmul, signature, TILE))
+    pointers = dict.fromkeys(["y", "mean", "rstd", "x", "scale", "bias"], "*fp32")
+    write("triton_layer_norm", triton_ptx(layer_norm, pointers | {"columns": "i32"}, {"TILE": 1024}))

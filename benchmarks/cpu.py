@@ -1,0 +1,130 @@
+"""float32 forward plus backward on `cpu`, against PyTorch, JAX and Paddle: ``python benchmarks/cpu.py``.
+
+Each library has a process of its own, since their thread pools fight, and they take turns. Results are compared before
+anything is timed. A time is the least over all rounds and all of a library's formulations. On glibc the peers keep
+freed memory, as our pool does, so that they are not charged for page faults.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import importlib
+import importlib.util
+import multiprocessing
+import os
+import time
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+from cpu_workloads import inputs
+
+KEEP_HEAP = (
+    "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184:glibc.malloc.arena_max=1:glibc.malloc.hugetlb=1"
+)
+MODULES = {"ours": "ours", "torch": "with_torch", "compile": "with_torch", "jax": "with_jax", "paddle": "with_paddle"}
+SAMPLE_STRIDE, TOLERANCE = 97, 1e-3
+
+
+class Workload(NamedTuple):
+    label: str
+    target: float | None
+    """How many times faster than the fastest peer we mean to be."""
+    compiles: bool = True
+
+
+WORKLOADS = {
+    "layer_norm": Workload("layer norm", 1.5),
+    "attention": Workload("causal attention", 3),
+    "block": Workload("attention block", 1.7),
+    "block_with_dropout": Workload("attention block, dropout 0.1", 2.3),
+    "mixture": Workload("MoE dispatch and combine; peers are given the routing", 1.5),
+    "routed_mixture": Workload("MoE dispatch and combine, with routing", None),
+    "dense_embedding": Workload("embedding, dense gradient", 2),
+    "sparse_embedding": Workload("embedding, merged sparse gradient", 1.3, compiles=False),
+    "gpt2": Workload("distilgpt2 AdamW step, batch 4 x 256", 1.5, compiles=False),
+    "matmul": Workload("ceiling: matmul 2048 x 768 x 2304, forward only", None, compiles=False),
+    "copy": Workload("ceiling: a copy of 256 MiB", None, compiles=False),
+}
+_steps: dict[str, Any] = {}  # in a worker: the formulations of the current workload
+
+
+def _prepare(library: str, workload: str) -> dict[str, list[np.ndarray]]:
+    """In a worker: build the steps, run each once, and return a sample of its results."""
+    module: Any = importlib.import_module(f"cpu_workloads.{MODULES[library]}")
+    if library == "compile":
+        module.wrap = functools.partial(module.torch.compile, dynamic=False)
+    _steps.clear()
+    if library != "compile" or WORKLOADS[workload].compiles:
+        _steps.update(
+            module.block(inputs.DROPOUT) if workload == "block_with_dropout" else getattr(module, workload, dict)()
+        )
+    return {
+        name: [module.to_numpy(workload, value).ravel()[::SAMPLE_STRIDE].copy() for value in step()]
+        for name, step in _steps.items()
+    }
+
+
+def _least_seconds(budget: float) -> float:
+    """In a worker: the best time of any formulation, each run for `budget` seconds."""
+    times = []
+    for step in _steps.values():
+        end = time.perf_counter() + budget
+        while (start := time.perf_counter()) < end:
+            step()
+            times.append(time.perf_counter() - start)
+    time.sleep(0.05)  # let spinning threads go to sleep before the next library's turn
+    return min(times)
+
+
+def _check_agreement(workload: str, results: dict[str, dict[str, list[np.ndarray]]]) -> None:
+    for library, formulations in results.items():
+        for name, found in formulations.items():
+            for ours, theirs in zip(results["ours"]["public"], found, strict=True):
+                if workload == "block_with_dropout":  # the masks differ, so only magnitudes can agree
+                    agrees = ours.size < 1000 or abs(ours.std() / theirs.std() - 1) < 0.1
+                else:
+                    agrees = np.abs(ours - theirs).max() <= TOLERANCE * np.abs(theirs).max()
+                if not agrees:
+                    raise SystemExit(f"{workload}: our results differ from those of {library} ({name})")
+
+
+def _measure(workers: dict[str, ProcessPoolExecutor], workload: str, rounds: int, budget: float) -> str:
+    results = {library: worker.submit(_prepare, library, workload).result() for library, worker in workers.items()}
+    _check_agreement(workload, results)
+    best = {library: np.inf for library in workers if results[library]}
+    for library in list(best) * rounds:
+        best[library] = min(best[library], workers[library].submit(_least_seconds, budget).result())
+    peers = [seconds for library, seconds in best.items() if library != "ours"]
+    label, target, _ = WORKLOADS[workload]
+    ratio = min(peers, default=np.nan) / best["ours"]
+    verdict = "" if target is None else f"{target}x, {'met' if ratio >= target else 'missed'}"
+    times = [f"{1000 * best[library]:.1f}" if library in best else "" for library in workers]
+    return f"| {' | '.join([label, *times, f'{ratio:.2f}x', verdict])} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", nargs="+", choices=list(MODULES)[1:], default=list(MODULES)[1:])
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=0.4, help="for each formulation in each round")
+    options = parser.parse_args()
+    for peer in options.peers:
+        if not importlib.util.find_spec(MODULES[peer].removeprefix("with_")):
+            parser.error(f'{peer} is not installed: pip install -e ".[peers]" jax, or leave it out of --peers')
+
+    workers = {}
+    for library in ["ours", *options.peers]:
+        workers[library] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        workers[library].submit(int).result()  # starts it now: ours before the allocator is changed, the peers after
+        os.environ["GLIBC_TUNABLES"] = KEEP_HEAP
+    print(f"| workload, in ms | {' | '.join(workers)} | against the fastest peer | target |")
+    print("|---" + "|--:" * (len(workers) + 1) + "|---|")
+    for workload in options.only:
+        print(_measure(workers, workload, options.rounds, options.seconds), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""Exact counts from the emulator, for the kernels whose own test files have none."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import toolkit as tk
+from tests.support import assert_close, leaves, normal, values_and_gradients
+from toolkit.devices import device_problem
+
+pytestmark = pytest.mark.skipif(bool(device_problem("emulator")), reason="needs NVIDIA's compiler")
+ROOT = Path(__file__).parents[2]
+ROWS, WIDTH = 128, 768
+ATTENTION_KERNELS = ("attention_forward", "attention_query_grad", "attention_key_value_grad")
+
+
+def assert_near_the_least(profile, kernel, least_bytes):
+    counts = profile.kernels[kernel].counts
+    assert least_bytes <= counts.global_bytes <= 1.15 * least_bytes
+    assert counts.sector_bytes <= 1.15 * least_bytes
+    assert counts.wide_share >= 0.9
+
+
+@pytest.mark.parametrize("dtype", [tk.float32, tk.bfloat16], ids=str)
+def test_dropout_traffic(dtype):
+    x = normal(ROWS, WIDTH, dtype=dtype)
+    with tk.emulator.profile() as profile:
+        values_and_gradients(tk.ops.dropout, leaves([x], "emulator"))
+    assert_near_the_least(profile, "dropout", 4 * x.nbytes)
+
+
+@pytest.mark.parametrize("dtype", [tk.float32, tk.bfloat16], ids=str)
+def test_adamw_traffic(dtype):
+    parameter, grad = leaves([normal(ROWS, WIDTH, dtype=dtype)] * 2, "emulator")
+    parameter.grad = grad.detach()
+    with tk.emulator.profile() as profile:
+        tk.nn.AdamW([parameter]).step()
+    counts, least = profile.kernels["adamw"].counts, parameter.size * (3 * dtype.itemsize + 4 * 4)
+    assert least <= counts.global_bytes <= 1.15 * least
+    assert counts.wide_share >= 0.9
+
+
+def test_layer_norm_costs_no_more_than_triton():
+    ptx = (ROOT / "data" / "ptx" / "triton_layer_norm.ptx").read_text()
+    inputs = normal(ROWS, WIDTH), normal(WIDTH), normal(WIDTH, seed=1)
+    outputs = [np.zeros(shape, np.float32) for shape in ((ROWS, WIDTH), ROWS, ROWS)]
+    shared_bytes = int(re.search(r"memory: (\d+)", ptx)[1])
+    theirs = tk.emulator.launch(ptx, ROWS, 128, *outputs, *inputs, WIDTH, None, None, shared_bytes=shared_bytes).counts
+    with tk.emulator.profile() as profile:
+        assert_close(tk.ops.layer_norm(*leaves(inputs, "emulator")), outputs[0])
+    assert profile.counts.instructions <= 1.2 * theirs.instructions
+    assert profile.counts.global_bytes <= 1.2 * theirs.global_bytes
+
+
+@pytest.mark.parametrize("card", ["emulator:sm_80", "emulator:sm_90"])
+def test_the_machine_code_uses_tensor_cores(card, tmp_path):
+    from cuda.pathfinder import find_nvidia_binary_utility
+
+    if not (disassembler := find_nvidia_binary_utility("nvdisasm")):
+        pytest.skip("needs nvdisasm: pip install nvidia-cuda-nvdisasm")
+    with tk.emulator.profile() as profile:
+        values_and_gradients(tk.ops.attention, leaves([normal(1, 64, 1, 64, dtype=tk.float16)] * 3, card))
+        values_and_gradients(tk.ops.matmul, leaves([normal(64, 64, dtype=tk.float16)] * 2, card))
+    products = [launch for launch in profile.launches if launch.name in ("matmul", *ATTENTION_KERNELS)]
+    assert len(products) == 6
+    for launch in products:
+        (tmp_path / "kernel.cubin").write_bytes(launch.assembly.cubin)
+        code = subprocess.run([disassembler, "-c", tmp_path / "kernel.cubin"], check=True, capture_output=True).stdout
+        assert b"HMMA" in code and b"LDGSTS" in code, launch.name  # mma.sync and cp.async
+
+
+def test_the_gpu_benchmark_runs_on_the_emulator():
+    result = subprocess.run([sys.executable, ROOT / "benchmarks" / "gpu.py", "--small"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count(" ok |") == 10
