@@ -41,7 +41,7 @@ def test_source_lines_show_their_counts_and_their_waste():
 
 def test_the_roofline_places_kernels_by_their_counts():
     profiles = {"$tight$": profiled(1), "loose": profiled(8)}
-    figure = tk.viz.roofline(profiles, peak_flops=1e11, bandwidth=1e12)
+    figure = tk.viz.roofline(profiles, tk.Hardware(float_flops=1e11, memory_bandwidth=1e12))
     points = {line.get_gid(): line.get_xydata()[0] for line in figure.axes[0].lines}
     assert points["$tight$"] == pytest.approx([32 / 256, 0.1])
     assert points["loose"] == pytest.approx([32 / 1152, 32 / 1152])

@@ -53,6 +53,18 @@ def test_a_partial_tensor_shows_its_terms_and_sends_nothing():
     assert tagged(figure, "partial") and not log.entries
 
 
+@pytest.mark.parametrize(
+    ("values", "written"),
+    [
+        (np.array([1234567, -1]), "1234567"),
+        (np.array([True, False]), "1"),
+        (np.array([-1.234e-5, 0], tk.bfloat16), "-1.23e-05"),
+    ],
+)
+def test_values_of_any_dtype_fit_their_cells(values, written):
+    assert written in read(tk.viz.tensor(tk.shard(values, tk.Mesh({"x": 1}), [Replicate()], "cpu")))
+
+
 def test_replicas_are_named_and_not_marked_partial():
     figure = tk.viz.tensor(placed((12,), GRID, [Replicate(), Shard(0)]), ["width"])
     assert {"0, 2", "1, 3", "On dp=2, tp=2: dp holds copies; tp splits width."} <= set(read(figure))

@@ -11,7 +11,7 @@ import numpy as np
 
 from toolkit.sharding import Spec
 from toolkit.sharding.spec import split_bounds
-from toolkit.viz.canvas import Box, Canvas, Key, text_width
+from toolkit.viz.canvas import Box, Canvas, Key
 from toolkit.viz.style import (
     INK,
     LIGHT_SLATE,
@@ -68,7 +68,7 @@ class View:
         width = (width + self._gap) / self._columns_of_sheets - self._gap
         height = (height + self._gap) / lines - self._gap
         if self.down is None:
-            width, height = width if shape else min(width, 44), min(height, 26)
+            width, height = width if shape or stretch else min(width, 44), min(height, 26)
         elif len(self.sheets) == 1 and not stretch:
             aspect = min(max(self.columns / max(self.rows, 1), 0.75), 2.5)
             width, height = min(width, height * aspect), min(height, width / aspect)
@@ -122,7 +122,7 @@ def draw_whole(canvas: Canvas, view: View, spec: Spec, x: float, y: float) -> Bo
             _draw_cuts(canvas, view, spec, frame)
     if is_large:
         blocks = math.prod(spec.mesh.shape[dim] for dims in spec.splits for dim in dims)
-        words = f"{counted(blocks, 'block')}, each on\n{counted(spec.mesh.size // blocks, 'device')}"
+        words = f"{counted(blocks, 'block')},\neach on\n{counted(spec.mesh.size // blocks, 'device')}"
         canvas.label(Box(x, y, view.width, view.height), words, backed=True)
     for spans, ranks in () if is_large else holders(spec).items():
         for box in view.boxes(x, y, [slice(*span) for span in spans]):
@@ -195,12 +195,12 @@ def draw_held(canvas: Canvas, view: View, spec: Spec, rank: int, x: float, y: fl
     return boxes
 
 
-def draw_values(canvas: Canvas, box: Box, values: np.ndarray) -> None:
-    """Write each element of up to two axes into its cell."""
-    rows, columns = np.atleast_2d(values).shape
-    for (row, column), value in np.ndenumerate(np.atleast_2d(values)):
-        cell, text = box.part(column / columns, row / rows, 1 / columns, 1 / rows), f"{float(value):.3g}"
-        canvas.label(cell, text, min(SMALL, SMALL * (cell.width - 2) / text_width(text, SMALL)))
+def draw_values(canvas: Canvas, box: Box, texts: np.ndarray, rank: int) -> None:
+    """Write each element of a block into its cell, on a patch free of any hatching."""
+    rows, columns = texts.shape
+    for (row, column), text in np.ndenumerate(texts):
+        cell = box.part(column / columns, row / rows, 1 / columns, 1 / rows)
+        canvas.box(canvas.text(*cell.centre, str(text), SMALL - 0.5, "center"), device_color(rank), zorder=4)
 
 
 def block_keys(specs: Sequence[Spec]) -> list[Key]:

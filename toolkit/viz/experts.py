@@ -51,5 +51,5 @@ def expert_load(routing: Any, *, capacity: int | None = None, ax: Axes | None = 
     ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     ax.grid(axis="y", color=PAPER)
     entries = [(Patch(**_KEPT), "kept"), (Patch(**_DROPPED), f"dropped: {dropped:,} of {total:,}")]
-    chart_legend(ax, entries + ([(limit, "capacity")] if limit else []))
+    chart_legend(ax, entries + ([(limit, "capacity, all groups together")] if limit else []))
     return figure_of(ax)

@@ -24,7 +24,7 @@ from toolkit.viz.style import RED, shortened
 
 Shapes = Sequence[tuple[int, ...] | None]
 DISPATCH = "moe_gate_dispatch"
-MESHES = [{"x": 2}, {"x": 3}, {"x": 4}, {"dp": 2, "tp": 2}, {"dp": 2, "tp": 4}, {"dp": 2, "ep": 2, "tp": 2}]
+MESHES = [{"dp": 2}, {"dp": 3}, {"dp": 4}, {"dp": 2, "tp": 2}, {"dp": 2, "tp": 4}, {"dp": 2, "ep": 2, "tp": 2}]
 EXAMPLES: dict[str, Shapes] = {
     "add": [(8, 12), (12,)],
     "attention": [(2, 8, 4, 16)] * 3,
@@ -67,7 +67,7 @@ class _Panel(widgets.VBox):
         self._shapes = dict(zip(op.inputs, map(_shape, examples), strict=False))
         specs = {name: getattr(each, "spec", each) for name, each in zip(op.inputs, examples, strict=False)}
         self._placed = {name: spec for name, spec in specs.items() if isinstance(spec, Spec) and spec.mesh.ndim}
-        mesh = mesh or next((spec.mesh for spec in self._placed.values()), Mesh({"x": 2}))
+        mesh = mesh or next((spec.mesh for spec in self._placed.values()), Mesh(MESHES[0]))
         meshes = dict.fromkeys([*map(Mesh, MESHES), mesh])
         self.mesh = widgets.Dropdown(
             options=[(mesh_name(each), each) for each in meshes], value=mesh, description="mesh"
@@ -117,7 +117,7 @@ class _Panel(widgets.VBox):
             options = list(dict.fromkeys([*options, Partial(), *chosen]))
             labelled = [(repr(each), each) for each in options]
             self.placements[name] = [
-                widgets.Dropdown(options=labelled, value=value, description=axis, layout={"width": "200px"})
+                widgets.Dropdown(options=labelled, value=value, description=f"on {axis}", layout={"width": "200px"})
                 for axis, value in zip(mesh.axis_names, chosen, strict=True)
             ]
             for dropdown in self.placements[name]:
@@ -134,10 +134,10 @@ class _Panel(widgets.VBox):
         self._redraw(change)
 
     def _draw(self) -> None:
-        for image, draw in zip(self.pictures, self._drawers(), strict=True):
-            picture = draw()
-            with image.hold_sync():
-                image.value, image.layout.width = picture.png(), f"{picture.css_width}px"
+        pictures = [draw() for draw in self._drawers()]
+        rendered = [(picture.png(), f"{picture.css_width}px") for picture in pictures]  # so that all change together
+        for image, (png, width) in zip(self.pictures, rendered, strict=True):
+            image.value, image.layout.width = png, width
 
     def _redraw(self, change: Any) -> None:
         try:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import linecache
-import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from toolkit.core.arguments import check_integer, check_number
+from toolkit.core.arguments import check_integer
 from toolkit.emulator.profiling import SECTOR_BYTES, Counts, Profile
+from toolkit.plans.hardware import Hardware, as_hardware
 from toolkit.viz.canvas import Box, Canvas, text_width
 from toolkit.viz.figures import chart, chart_legend, figure_of
 from toolkit.viz.reading import check_type
@@ -52,15 +53,15 @@ def profile(profile: Profile, lines: int = 24, *, ax: Axes | None = None) -> Fig
     most = {name: max(measured[line][name][0] for line in shown) for name in totals}
     sources = {line: linecache.getline(*line).rstrip() for line in shown}
     indent = min((len(text) - len(text.lstrip()) for text in sources.values() if text), default=0)
-    sources = {line: shortened(text[indent:], 72) or "(no source)" for line, text in sources.items()}
+    sources = {line: shortened(text[indent:], 84) or "(no source)" for line, text in sources.items()}
     left = max(text_width(text, SMALL - 0.5, mono=True) for text in sources.values()) + 14
 
     canvas, y = Canvas(ax), 0.0
     for column, name in enumerate(totals):
         canvas.text(left + column * COLUMN, -ROW, name, SMALL, bold=True)
     for file, some in itertools.groupby(shown, key=lambda line: line.file):
-        if os.path.isfile(file) and "ipykernel" not in file:  # a notebook cell's file name means nothing
-            y = canvas.text(0, y, os.path.basename(file), SMALL, color=MUTED, bold=True).centre[1] + ROW
+        if Path(file).is_file() and "ipykernel" not in file:  # a notebook cell's file name means nothing
+            y = canvas.text(0, y, "/".join(Path(file).parts[-2:]), SMALL, color=MUTED, bold=True).centre[1] + ROW
         for row, line in enumerate(some):
             if row % 2 == 0:
                 canvas.box(Box(-26, y - ROW / 2, left + len(totals) * COLUMN + 26, ROW), PAPER, zorder=0)
@@ -87,29 +88,33 @@ def _draw_bar(canvas: Canvas, room: Box, total: int, needed: float, most: int) -
 
 def roofline(
     profiles: Profile | Mapping[str, Profile],
-    peak_flops: float = 19.5e12,
-    bandwidth: float = 2.039e12,
+    hardware: Hardware | str = "a100",
+    half: bool = False,
     *,
     ax: Axes | None = None,
 ) -> Figure:
     """The most FLOP/s that each kernel's counted FLOPs a byte allow, if no cache helps. Nothing is timed.
 
-    It takes a profile, or up to eight by name. The limits, in FLOP/s and bytes a second, are by default those on the
-    data sheet of an A100 80GB SXM in float32.
+    It takes a profile, or up to eight by name. The limits are those of a `tk.Hardware`, or of "a100", "h100" or
+    "t4"; with `half`, they are those for 16-bit tensor cores.
     """
     named = profiles if isinstance(profiles, Mapping) else check_profile(profiles).kernels
     counts = {str(name): check_profile(each).counts for name, each in named.items()}
     intensities = {name: c.flops / c.sector_bytes for name, c in counts.items() if c.flops and c.sectors}
     if not intensities:
         raise ValueError("profiles: got no kernel with both FLOPs and global traffic, wanted at least one")
-    ridge = check_number("peak_flops", peak_flops, least=1) / check_number("bandwidth", bandwidth, least=1)
+    chip = as_hardware(hardware)
+    peak_flops, bandwidth = chip.half_flops if half else chip.float_flops, chip.memory_bandwidth
+    ridge = peak_flops / bandwidth
     busiest = sorted(intensities, key=lambda name: -counts[name].instructions)[: len(_MARKERS)]
     ax = chart(ax, "Roofline: limits, not timings", "FLOPs a byte of global traffic", "TFLOP/s at most", (7, 4))
     across = np.array([min(*intensities.values(), ridge) / 3, ridge, max(*intensities.values(), ridge) * 12])
     roof = np.minimum(across * bandwidth, peak_flops) / 1e12
     (line,) = ax.loglog(across, roof, color=SLATE, lw=1.8)
     ax.fill_between(across, roof, roof[0] / 2, color=LIGHT_SLATE, alpha=0.18, lw=0)
-    entries: list[tuple[Any, str]] = [(line, f"{bandwidth / 1e9:,.0f} GB/s, then {peak_flops / 1e12:g} TFLOP/s")]
+    entries: list[tuple[Any, str]] = [
+        (line, f"{shortened(chip.name, 16)}: {bandwidth / 1e9:,.0f} GB/s, then {peak_flops / 1e12:g} TFLOP/s")
+    ]
     for name, marker in zip((name for name in intensities if name in busiest), _MARKERS, strict=False):
         x = intensities[name]
         y = min(x * bandwidth, peak_flops) / 1e12

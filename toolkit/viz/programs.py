@@ -138,14 +138,14 @@ def memory(traced: Program | Trace | Mapping[str, Program | Trace], *, ax: Axes 
     ax = chart(ax, "Memory on one device, parameters aside", "step", "")
     entries: list[tuple[Any, str]] = []
     turn = None
-    for (name, programs), dashes in zip(runs.items(), ["solid", *DASHES], strict=False):
+    styles: list[dict[str, Any]] = [{"fill": True, "color": LIGHT_SLATE}]
+    styles += [{"baseline": None, "color": INK, "linestyle": dashes} for dashes in ("solid", *DASHES)]
+    for (name, programs), style in zip(runs.items(), styles, strict=False):
         held = np.array([size for each in programs for size in each.memory] or [0])
-        if not entries:
-            ax.stairs(held, fill=True, color=LIGHT_SLATE, alpha=0.35)
-        line = ax.stairs(held, baseline=None, color=INK if entries else SLATE, linestyle=dashes, lw=1.4, gid="memory")
+        line = ax.stairs(held, gid="memory", **style)
         entries.append((line, f"{shortened(name, 24)}{': ' * bool(name)}peak {byte_size(held.max())}"))
         if len(programs) > 1:
-            turn = ax.axvline(len(programs[0].steps), color=MUTED, lw=0.8)
+            turn = ax.axvline(len(programs[0].steps), color=MUTED, lw=0.8, linestyle=DASHES[-1])
     ax.set_ylim(bottom=0)
     ax.margins(x=0)
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))

@@ -71,7 +71,7 @@ def reshard(
             draw_held(canvas, card, spec, rank, left + rank * pitch, y + 15)
         if step is None:
             break
-        top, y = y, bottom + (66 if has_cards else 100)
+        top, y = y, max(bottom + 66, y + matrix.height + 60)
         middle = (bottom + y) / 2
         canvas.arrow((10, bottom + 5), (10, y - 5))
         canvas.text(22, middle - 12, step_name(step), bold=True)

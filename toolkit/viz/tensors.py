@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from toolkit.core.tensor import Tensor
+from toolkit.devices.dtypes import FLOATS
 from toolkit.sharding import Partial, Shard, Spec
 from toolkit.viz.blocks import MOST_SHEETS, View, block_keys, cuts, draw_held, draw_values, draw_whole
 from toolkit.viz.canvas import Box, Canvas, text_width
@@ -55,8 +57,8 @@ def _draw_devices(canvas: Canvas, spec: Spec, value: Tensor | Spec) -> None:
         if captions:
             canvas.text(box.x + chip.width + 3, box.y + chip.height / 2, _index(spec, rank), TINY, mono=True)
         for held in draw_held(canvas, card, spec, rank, box.x, box.y + 14):
-            if values is not None:
-                draw_values(canvas, held, values.local(rank))
+            if values:
+                draw_values(canvas, held, values[rank], rank)
 
 
 def axis_names(spec: Spec, axes: Sequence[str] | None) -> list[str]:
@@ -99,21 +101,26 @@ def _edges(spec: Spec, axis: int, room: float) -> list[tuple[float, str]]:
     return [*edges, (1.0, str(length))]
 
 
-def _card(spec: Spec, value: Tensor | Spec) -> tuple[View, Tensor | None]:
-    """The view of one device's block, and the tensor if its values are to be written there."""
+def _card(spec: Spec, value: Tensor | Spec) -> tuple[View, list[np.ndarray]]:
+    """The view of one device's block, and each device's values if they are to be written there."""
     is_small = spec.ndim <= 2 and spec.mesh.size <= 8 and all(0 < size <= MOST_VALUES_A_SIDE for size in spec.shape)
     if is_small and isinstance(value, Tensor) and value.device != "meta" and spec.mesh.comm == "local":
         rows, columns = (1, 1, *spec.shape)[-2:]
-        return View([spec], max(columns * 20, 34), rows * 14, stretch=True), value
+        form = "%.3g" if value.dtype in FLOATS else "%d"
+        texts = [np.char.mod(form, np.atleast_2d(value.local(rank))) for rank in range(spec.mesh.size)]
+        cell = max(18, *(text_width(str(text), SMALL - 0.5) + 6 for each in texts for text in each.flat))
+        return View([spec], max(columns * cell, 34), rows * 14, stretch=True), texts
     sheets = min(len(View([spec], 1, 1).sheets), 4)
     width, height = (70, 50) if spec.mesh.size <= 16 else (34, 24)
-    return View([spec], width * sheets**0.4, height), None
+    return View([spec], width * sheets**0.4, height), []
 
 
 def _index(spec: Spec, rank: int) -> str:
     regions = zip(spec.slices(rank), spec.splits, strict=True)
     parts = [f"{part.start}:{part.stop}" if dims else ":" for part, dims in regions]
-    return "nothing" if 0 in spec.region(rank)[1] else f"[{', '.join(parts)}]" if any(spec.splits) else "all"
+    if 0 in spec.region(rank)[1]:
+        return "nothing"
+    return f"[{', '.join(parts)}]" if any(spec.splits) else "a term" if spec.partial else "all"
 
 
 def _in_words(spec: Spec, names: Sequence[str]) -> str:

@@ -21,20 +21,21 @@ WIDTH = PITCH * LANES
 def accesses(profile: Profile, line: int | str | None = None, *, ax: Axes | None = None) -> Figure:
     """Where the lanes of a warp read or write in one instruction, the first time that it runs.
 
-    It shows the most wasteful global access and the most wasteful shared one: of the whole profile, or of a source
-    `line`, which is given by its number or by some of its text.
+    It shows the worst global access and the worst shared one of a source `line`, which is given by its number or by
+    some of its text. By default they come from the lines with the most traffic of each kind.
     """
     found = [each for launch in check_profile(profile).launches for each in launch.accesses if _is_on(each, line)]
     if not found:
         raise ValueError(f"line: got {line!r}, wanted the number or some text of a line that accesses memory")
-    canvas, y, keys = Canvas(ax), 0.0, []
+    canvas, y, keys, counts = Canvas(ax), 0.0, [], profile.lines
     if in_global := [each for each in found if not each.is_shared]:
-        worst = max(in_global, key=lambda each: (len(_sectors(each)) * SECTOR_BYTES - _bytes(each), _bytes(each)))
+        worst = max(in_global, key=lambda each: (counts[each.line].sectors, len(_sectors(each))))
         _draw_sectors(canvas, worst, y)
         y = canvas.bottom + 26
         keys += [({"fill": SLATE}, "bytes asked for")]
     if in_shared := [each for each in found if each.is_shared]:
-        _draw_banks(canvas, max(in_shared, key=lambda each: (_conflicts(each), _bytes(each))), y)
+        worst = max(in_shared, key=lambda each: (counts[each.line].shared_wavefronts, _conflicts(each)))
+        _draw_banks(canvas, worst, y)
         keys += [({"fill": LIGHT_SLATE}, "a word, with the lane that asks (+: and others)")]
     canvas.legend([*keys, (DROPPED, "waste: bytes moved for nothing, or a further pass")])
     return canvas.finish("One warp, one instruction")
@@ -74,7 +75,7 @@ def _conflicts(access: WarpAccess) -> int:
 
 
 def _draw_heading(canvas: Canvas, access: WarpAccess, y: float, verdict: str) -> float:
-    verb = "write" if access.is_write else "read"
+    verb = ("write" if access.is_write else "read") + "s" * (len(access.addresses) == 1)
     space = "Shared" if access.is_shared else "Global"
     heading = f"{space} memory: {counted(len(access.addresses), 'lane')} {verb} {access.size} bytes each, {verdict}"
     canvas.text(0, y, heading, bold=True)
