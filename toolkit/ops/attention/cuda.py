@@ -71,7 +71,14 @@ def choose_tiling(
 
 
 def _describe(
-    ctx: Any, k: Any, out: Any, is_packed: bool, *, causal_offset: int | None, dropout_rate: float, keep_scale: float
+    ctx: Any,
+    k: Any,
+    out: Any,
+    is_packed: bool,
+    *,
+    causal_offset: int | None = None,
+    dropout_rate: float = 0.0,
+    keep_scale: float = 1.0,
 ) -> Problem:
     _, queries, heads, size = out.shape
     keys, kv_heads = k.shape[1], heads if is_packed else k.shape[2]
