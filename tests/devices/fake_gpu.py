@@ -31,6 +31,7 @@ class FakeGpu:
     def __init__(self):
         self.blocks = {}
         self.launches = []
+        self.libraries = set()
         self.shared_limits = {}
 
     def allocate(self, shape, dtype):
@@ -53,6 +54,7 @@ class FakeGpu:
         assert int(stream.handle) == STREAM
         assert config.shmem_size <= self.shared_limits.get(library, 48 * 1024)
         self.launches.append(config)
+        self.libraries.add(library)
         values = [getattr(parameter, "value", parameter) for parameter in parameters]
         args = [self.blocks.get(value, value) if type(value) is int else value for value in values]
         ptx = library.get_asm_strs(cc=CAPABILITY)[0]

@@ -16,7 +16,7 @@ if device_problem("emulator") or not device_problem("cuda"):
 
 from numba import cuda
 
-from tests.devices.fake_gpu import fake_gpu
+from tests.devices.fake_gpu import CAPABILITY, fake_gpu
 
 
 @pytest.fixture(scope="module")
@@ -92,3 +92,21 @@ def test_a_gpu_tensor_goes_out(gpu):
 def test_a_forked_child_is_told_to_spawn(gpu):
     with mock.patch.object(os, "getpid", lambda: -1), pytest.raises(RuntimeError, match="spawn"):
         tk.tensor([1.0], device="cuda")
+
+
+@pytest.mark.slow
+def test_a_whole_training_step_goes_through_numba_cudas_launcher_and_linker(gpu):
+    config = tk.nn.TransformerConfig(
+        vocabulary=32, context=16, width=64, layers=1, heads=1, experts=2, dropout=0.1, sparse_embeddings=True
+    )
+    ids, results = np.arange(32).reshape(2, 16), []
+    for device in ("cuda", "cpu"):
+        tk.seed(0)
+        model = tk.nn.Transformer(config, tk.float16, device)
+        loss = model.loss(ids, ids[::-1])
+        loss.backward()
+        tk.nn.AdamW(model.parameters()).step()
+        results.append([loss, *(parameter.grad for parameter in model.parameters())])
+    for found, expected in zip(*results, strict=True):
+        assert_close(found, expected, tolerance=2e-2)
+    assert all(library.get_cubin(cc=CAPABILITY) for library in gpu.libraries)
