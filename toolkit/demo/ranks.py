@@ -1,0 +1,59 @@
+"""Starts an MPI job whose ranks are all on this machine, and talk only over its loopback and shared memory."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+_LOOPBACK = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
+_LOCAL_TRANSPORTS = {"UCX_TLS": "self,sm", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+
+
+def _mpiexec() -> str | None:
+    return shutil.which("mpiexec.hydra", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
+
+
+def mpi_problem() -> str | None:
+    """Why `run_ranks` cannot work here, or None if it can."""
+    return (
+        None
+        if _mpiexec() and importlib.util.find_spec("mpi4py")
+        else "it needs mpi4py and MPICH: install the mpi extra"
+    )
+
+
+def run_ranks(
+    count: int,
+    *arguments: object,
+    seconds: float = 900,
+    folder: Path | None = None,
+    variables: Mapping[str, str] | None = None,
+) -> tuple[int, str]:
+    """The exit status and output of ``mpiexec -n count python *arguments``. A job that hangs is ended."""
+    if problem := mpi_problem():
+        raise RuntimeError(f"cannot start ranks: {problem}")
+    # These describe this process: each rank works out its own share of the cores, and is in no test.
+    own = ("NUMBA_NUM_THREADS", "PYTEST_")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(own)}
+    with subprocess.Popen(
+        [str(_mpiexec()), *_LOOPBACK, "-n", str(count), sys.executable, *map(str, arguments)],
+        cwd=folder,
+        env={**environment, **_LOCAL_TRANSPORTS, **(variables or {})},
+        text=True,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    ) as job:
+        try:
+            output = job.communicate(timeout=seconds)[0]
+        except subprocess.TimeoutExpired:
+            job.terminate()
+            raise TimeoutError(f"the job still ran after {seconds} s:\n{job.communicate()[0]}") from None
+        finally:
+            job.terminate()  # also on Ctrl-C; mpiexec passes the signal on to its ranks
+    return job.returncode, output
