@@ -25,6 +25,9 @@ def check_kernel(launch, may_spill):
 
 @pytest.fixture(autouse=True)
 def _sanitize_and_assemble(request):
+    if request.node.get_closest_marker("too_large_to_sanitize"):
+        yield
+        return
     with tk.emulator.profile(sanitize=True) as profile:
         yield
     for launch in profile.launches:

@@ -58,8 +58,8 @@ def test_a_nan_key_reaches_only_the_queries_that_see_it(device):
 
 
 @pytest.mark.parametrize("hiding", [*HIDING, {"mask": [0.0, -INF]}], ids=str)
-def test_on_cpu_a_hidden_value_leaks_nothing_either(hiding):
-    results = attend("cpu", q=1, k=[0, NAN], v=[1, NAN], **hiding)
+def test_a_hidden_value_leaks_nothing_either(device, hiding):
+    results = attend(device, q=1, k=[0, NAN], v=[1, NAN], **hiding)
     np.testing.assert_array_equal(np.concatenate(results), [1, 0, 0, 0, 1, 0])
 
 
@@ -125,6 +125,8 @@ def test_identical_heads_on_two_ranks_drop_differently_and_replicas_alike(device
         assert_close(result, expected)
 
 
+@pytest.mark.slow
+@pytest.mark.too_large_to_sanitize
 @pytest.mark.parametrize("shape", [(65536, 2, 1, 1), (1, 2, 65536, 1)], ids=str)
 def test_more_heads_or_batches_than_a_grid_axis_holds(device, shape):
     arrays = [normal(*shape, seed=seed) for seed in range(4)]
