@@ -157,6 +157,19 @@ def _leaf(made: Tensor, requires_grad: bool) -> Tensor:
     return made
 
 
+@provides("reduce_for_pickle")
+def reduce_for_pickle(source: Tensor) -> tuple[Any, ...]:
+    values = None if source.device == "meta" else source.numpy()
+    layout = (source.shape, source.mesh, source.placements)
+    return _rebuild, (values, *layout, source.dtype, source.device, source.requires_grad)
+
+
+def _rebuild(values: Any, shape: Any, mesh: Any, placements: Any, dtype: Any, device: str, trained: bool) -> Tensor:
+    spec = replicated(shape) if mesh is None else Spec.from_placements(shape, mesh, placements)
+    target = get_device(device)
+    return _leaf(Tensor(spec, dtype, target, []) if values is None else _distribute(values, spec, target), trained)
+
+
 @provides("to")
 def to(source: Tensor, device: str) -> Tensor:
     target, home = get_device(device), source._device

@@ -42,6 +42,19 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Ten
     )
 
 
+def _reduction(name: str) -> Callable[..., Tensor]:
+    def reduce(self: Tensor, axis: Any = None, keepdims: bool = False, **others: Any) -> Tensor:
+        """Reduce over some axes, or by default all. PyTorch's `dim` and `keepdim` are understood too."""
+        axis, keepdims = others.pop("dim", axis), others.pop("keepdim", keepdims)
+        for keyword, value in others.items():
+            if keyword not in ("dtype", "out") or value is not None:  # np.sum(tensor) passes those two
+                raise TypeError(f"{name}: got the keyword {keyword!r}, wanted axis or keepdims")
+        return functions[name](self, axis, keepdims)
+
+    reduce.__name__ = name
+    return reduce
+
+
 class Tensor(Displayable):
     """An array on a device, whole or spread over a mesh. Make one with `tk.tensor`, `tk.shard` or `tk.from_local`."""
 
@@ -154,9 +167,16 @@ class Tensor(Displayable):
         """Add the gradient of this tensor to `.grad` of every leaf that it depends on."""
         functions["backward"](self, grad, retain_graph)
 
-    def to(self, device: str) -> Tensor:
-        """The same values on another device."""
-        return functions["to"](self, device)
+    def to(self, device: Any = None, dtype: Any = None) -> Tensor:
+        """The same values on another device, or in another dtype; a lone argument may be either."""
+        if isinstance(device, np.dtype | type):
+            device, dtype = None, device
+        moved = self if device is None else functions["to"](self, device)
+        return moved if dtype is None else moved.astype(dtype)
+
+    def requires_grad_(self, wanted: bool = True) -> Tensor:
+        self.requires_grad = wanted
+        return self
 
     def astype(self, dtype: Any) -> Tensor:
         return functions["cast"](self, dtype)
@@ -169,14 +189,7 @@ class Tensor(Displayable):
         functions["assign"](self, values)
         return self
 
-    def sum(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
-        return functions["sum"](self, axis, keepdims)
-
-    def mean(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
-        return functions["mean"](self, axis, keepdims)
-
-    def max(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
-        return functions["max"](self, axis, keepdims)
+    sum, mean, max = _reduction("sum"), _reduction("mean"), _reduction("max")
 
     def reshape(self, *shape: Any) -> Tensor:
         return functions["reshape"](self, _unpacked(shape))
@@ -227,6 +240,13 @@ class Tensor(Displayable):
 
     def __int__(self) -> int:
         return int(self.item())
+
+    def __format__(self, form: str) -> str:
+        return format(self.item(), form) if form else str(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickling and `copy.deepcopy` keep the values and placements, and start a new history."""
+        return functions["reduce_for_pickle"](self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:

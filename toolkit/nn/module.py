@@ -82,9 +82,13 @@ class Module:
     def eval(self) -> Self:
         return self.train(False)
 
-    def to(self, device: str) -> Self:
-        """Move every tensor. They are new tensors, so make the optimizer afterwards."""
-        return self._replace_tensors(lambda module, name, value: value.to(device))
+    def to(self, device: Any = None, dtype: Any = None) -> Self:
+        """Move every tensor, or convert the parameters. They are new tensors, so make the optimizer afterwards."""
+        if isinstance(device, np.dtype | type):
+            device, dtype = None, device
+        return self._replace_tensors(
+            lambda module, name, value: value.to(device, dtype if value.requires_grad else None)
+        )
 
     def _replace_tensors(self, replace: Callable[[Module, str, Tensor], Tensor]) -> Self:
         slots = list(self._slots())
