@@ -160,12 +160,10 @@ def _leaf(made: Tensor, requires_grad: bool) -> Tensor:
 @provides("reduce_for_pickle")
 def reduce_for_pickle(source: Tensor) -> tuple[Any, ...]:
     values = None if source.device == "meta" else source.numpy()
-    layout = (source.shape, source.mesh, source.placements)
-    return _rebuild, (values, *layout, source.dtype, source.device, source.requires_grad)
+    return _rebuild, (values, source.spec, source.dtype, source.device, source.requires_grad)
 
 
-def _rebuild(values: Any, shape: Any, mesh: Any, placements: Any, dtype: Any, device: str, trained: bool) -> Tensor:
-    spec = replicated(shape) if mesh is None else Spec.from_placements(shape, mesh, placements)
+def _rebuild(values: Any, spec: Spec, dtype: np.dtype, device: str, trained: bool) -> Tensor:
     target = get_device(device)
     return _leaf(Tensor(spec, dtype, target, []) if values is None else _distribute(values, spec, target), trained)
 

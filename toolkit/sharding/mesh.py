@@ -67,6 +67,10 @@ class Mesh(Displayable):
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> str | tuple[object, ...]:
+        """Pickled as its arguments, since the hash of a string differs between processes."""
+        return (Mesh, (dict(zip(self.axis_names, self.shape, strict=True)), self.comm)) if self.ndim else "ONE_DEVICE"
+
     def __repr__(self) -> str:
         comm = "" if self.comm == "local" else f", comm={self.comm!r}"
         return f"Mesh({dict(zip(self.axis_names, self.shape, strict=True))}{comm})"

@@ -182,6 +182,9 @@ class Spec:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Spec.from_placements, (self.shape, self.mesh, self.placements)
+
     def __str__(self) -> str:
         """The short notation: ``[8/dp, 16] partial sum over tp``."""
         names = self.mesh.axis_names
