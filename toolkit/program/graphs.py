@@ -21,7 +21,7 @@ from toolkit.program.scope import Scope
 
 
 class GraphState(enum.IntEnum):
-    """The header's `cuda_graph_state`, and AUTO, which goes through the three by itself."""
+    """Paddle's `cuda_graph_state`, and AUTO, which goes through the three by itself."""
 
     DISABLE = 0
     WARMUP = 1
@@ -32,7 +32,7 @@ class GraphState(enum.IntEnum):
 
 @dataclass(frozen=True)
 class GraphAttrs:
-    """The header's `cuda_graph_attrs`. Each dispatch key gets graphs of its own."""
+    """Paddle's `cuda_graph_attrs`. Each dispatch key gets graphs of its own."""
 
     state: GraphState | int = GraphState.DISABLE
     dispatch_key: int = 0

@@ -31,7 +31,7 @@ class Backward(NamedTuple):
 
 
 class Trace(Displayable):
-    """What `to_static` knows of a call: the header's `prog_attrs`.
+    """What `to_static` knows of a call: Paddle's `prog_attrs`.
 
     `forward` and `backward` are `Program`s; `backward` is None if no output takes a gradient. `parameters` holds the
     tensors for `forward.parameters`.
