@@ -36,5 +36,6 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("package", ["", "ops", "nn", "sharding", "emulator", "program", "viz"])
 def test_every_public_name_is_in_the_api_page(package):
-    named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", (ROOT / "docs" / "api.md").read_text("utf-8")))))
+    prose = EXAMPLE.sub("", (ROOT / "docs" / "api.md").read_text("utf-8"))
+    named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", prose))))
     assert set((getattr(tk, package) if package else tk).__all__) - named == set()

@@ -1,4 +1,4 @@
-"""The header's pieces: scopes, their pool, `run_program` and its legacy form, and the executor cache."""
+"""Paddle's pieces: scopes, their pool, `run_program` and its legacy form, and the executor cache."""
 
 import numpy as np
 import pytest
