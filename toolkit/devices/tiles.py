@@ -179,6 +179,9 @@ def fetch(shared, source, threads):
     across = min(shared.columns * shared.column_bytes // CHUNK_BYTES, CHUNKS_A_LINE)
     down = threads // across
     row, chunk = divide(cuda.threadIdx.x, across)
+    if 2 * across == CHUNKS_A_LINE:
+        # Two rows share a pass through the banks. With padding, rows four apart fit together; neighbours do not.
+        row = uint32(row & ~7 | (row & 1) << 2 | row >> 1 & 3)
     column = chunk * (CHUNK_BYTES // shared.column_bytes)
     target, origin = address_of(shared, row, column), address_of(source, row, column)
     if down <= shared.rows and int32(source.rows) >= shared.rows:

@@ -80,7 +80,7 @@ def _forward_kernel(width: int, compute: Any) -> Any:
 
 @functools.cache
 def _backward_kernel(width: int, compute: Any) -> Any:
-    @cuda.jit(launch_bounds=THREADS)
+    @cuda.jit(launch_bounds=(THREADS, 2))
     def cross_entropy_backward(
         logits, labels, largest, total_grad, picked_grad, logits_grad, columns, first_class, classes, ignore_index
     ):

@@ -63,13 +63,17 @@ def normalise(out, x, first, scale, bias, epsilon, streams):
     offset = _mean_of_terms(x, first, columns, origin, origin, False)
     variance = _mean_of_terms(x, first, columns, origin, offset, True)
     rstd = inverse_deviation(variance, epsilon)
+    mean, plain_total = origin + offset, simd.full(x, 0)
     for column in range(0, columns, simd.lanes(x)):
         count = columns - column
         simd.prefetch(x, first + columns + column)
-        normal = (simd.load_part(x, first + column, count, 0) - origin - offset) * rstd
+        values = simd.load_part(x, first + column, count, 0)
+        plain_total += values
+        normal = (values - origin - offset) * rstd
         scaled = normal * simd.load_part(scale, column, count, 0) + simd.load_part(bias, column, count, 0)
         put(out, first + column, count, scaled, streams)
-    return origin + offset, variance, rstd
+    # The offset is rounded as coarsely as an element, so a mean near zero is better taken from the plain sum.
+    return simd.sum_lanes(plain_total) / x.dtype.type(columns) if mean * mean < variance else mean, variance, rstd
 
 
 @inline

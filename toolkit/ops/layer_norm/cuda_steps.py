@@ -40,11 +40,12 @@ def centring(teams: Teams) -> Any:
         # Measured from the row's first element, a large mean costs no precision, and a constant row is exactly zero.
         origin = from_first_thread(load(values, locate(0, columns)[1]), meeting)
         share = like(origin, 1) / like(origin, uint32(columns))
-        total = squares = like(origin, 0)
+        total = plain_total = squares = like(origin, 0)
         for slot in loop(slots):
             _, place, is_inside = locate(slot, columns)
             if is_inside:
                 total += pack_sum(load_pack(values, place, width) - origin)
+                plain_total += pack_sum(load_pack(values, place, width))
         offset = team_sum(total, meeting) * share
         for slot in loop(slots):
             _, place, is_inside = locate(slot, columns)
@@ -52,7 +53,10 @@ def centring(teams: Teams) -> Any:
                 centred = load_pack(values, place, width) - origin - offset
                 store(values, place, centred)
                 squares += pack_sum(centred * centred)
-        return origin + offset, team_sum(squares, meeting) * share
+        mean, variance = origin + offset, team_sum(squares, meeting) * share
+        plain_mean = team_sum(plain_total, meeting) * share
+        # The offset is rounded as coarsely as an element, so a mean near zero is better taken from the plain sum.
+        return plain_mean if mean * mean < variance else mean, variance
 
     return centre
 
