@@ -22,7 +22,7 @@ def _forward_kernel(teams: Teams) -> Any:
     rows_of_team, read_row = teams.rows_of_team, teams.read_row
     stage, centre, write_normalised = teams.stage, steps.centring(teams), steps.normalising(teams)
 
-    @cuda.jit(launch_bounds=THREADS)
+    @cuda.jit(launch_bounds=(THREADS, 2))  # left to choose, the assembler spills to fit more blocks
     def layer_norm(out, mean, spread, x, scale, bias, scratch, settings):
         """One team a row, which it reads once: out = (x - mean) * rstd * scale + bias.
 

@@ -50,7 +50,7 @@ def _forward_kernel(teams: Teams) -> Any:
     stage, parameter, write_row = teams.stage, teams.parameter, teams.write_row
     centre, write_normalised = steps.centring(teams), steps.normalising(teams)
 
-    @cuda.jit(launch_bounds=THREADS)
+    @cuda.jit(launch_bounds=(THREADS, 2))  # left to choose, the assembler spills to fit more blocks
     def bias_dropout_residual(x, bias, residual, key, scale, shift, out, summed, mean, variance, scratch, settings):
         """One team a row: summed = residual + dropout(x + bias), and out = layer_norm(summed) or summed itself."""
         rows, columns, rows_a_block, epsilon, dropping = settings
