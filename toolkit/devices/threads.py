@@ -6,31 +6,42 @@ quickly, costs nothing on small inputs, and survives both a fork and calls from 
 
 from __future__ import annotations
 
+import functools
+import itertools
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from toolkit.machine import thread_count
 
 # Waking a thread takes tens of microseconds; a range must hold about this many operations to be worth one.
 _LEAST_COST_OF_A_RANGE = 200_000
-# Long calls are cut finer than the thread count, so that a thread that is held up does not hold up the call.
-_COST_OF_AN_EXTRA_RANGE = 20_000_000
-_MOST_RANGES_A_THREAD = 8
+_MOST_ROUNDS = 5
 
 THREADS = thread_count()
 _jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
 _workers: list[threading.Thread] = []
 
 
+@functools.lru_cache(maxsize=1024)
+def _shrinking_ranges(count: int, threads: int, cost: int) -> tuple[tuple[int, int], ...]:
+    """Each round gives every thread a range, and halves what is left. So threads of unequal speed end together."""
+    most_ranges = min(count, cost // _LEAST_COST_OF_A_RANGE)
+    rounds = min((most_ranges // threads).bit_length(), _MOST_ROUNDS)
+    edges = [0]
+    for rounds_left in reversed(range(rounds)):
+        first, left = edges[-1], count - edges[-1]
+        share = max(left // (2 * threads), 1) * threads if rounds_left else left
+        edges += [first + share * (thread + 1) // threads for thread in range(threads)]
+    return tuple(itertools.pairwise(edges))
+
+
 class _Job:
-    def __init__(self, kernel: Callable[..., None], count: int, ranges: int, args: tuple[Any, ...]) -> None:
+    def __init__(self, kernel: Callable[..., None], ranges: Iterable[tuple[int, int]], args: tuple[Any, ...]) -> None:
         self.call: tuple[Callable[..., None], tuple[Any, ...]] | None = (kernel, args)
-        self.ranges: Iterator[tuple[int, int]] = iter(
-            [(count * index // ranges, count * (index + 1) // ranges) for index in range(ranges)]
-        )
+        self.ranges = iter(ranges)
         self.outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
     def work(self) -> None:
@@ -63,13 +74,12 @@ def run_in_parallel(kernel: Callable[..., None], count: int, args: tuple[Any, ..
     while len(_workers) < threads - 1:
         _workers.append(threading.Thread(target=_serve, args=(_jobs,), name="toolkit-cpu", daemon=True))
         _workers[-1].start()
-    each = min(1 + cost // (threads * _COST_OF_AN_EXTRA_RANGE), _MOST_RANGES_A_THREAD)
-    ranges = int(min(count, threads * each))
-    job = _Job(kernel, count, ranges, args)
+    ranges = _shrinking_ranges(int(count), int(threads), int(cost))
+    job = _Job(kernel, ranges, args)
     for _ in range(threads - 1):
         _jobs.put(job)
     job.work()
-    outcomes = [job.outcomes.get() for _ in range(ranges)]
+    outcomes = [job.outcomes.get() for _ in ranges]
     job.call = None  # a worker that has yet to wake must not keep the arrays alive
     for error in filter(None, outcomes):
         raise error
