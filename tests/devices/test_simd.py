@@ -55,6 +55,8 @@ def every_operation(x, y, out):
         simd.select(a != a, 1, simd.full(a, 0)),
         simd.full(x, simd.sum_lanes(b)),
         simd.full(x, simd.max_lanes(b)),
+        simd.full(x, simd.first_lane(simd.lane_numbers(x) >= 1)),
+        simd.full(x, simd.first_lane(b != b)),
     )
     for row in range(len(results)):
         simd.store(out, row * step, results[row])
@@ -77,6 +79,8 @@ def test_operations_match_numpy(dtype):
         np.isnan(a),
         np.full(lanes, b.sum()),
         np.full(lanes, b.max()),
+        np.full(lanes, 1),
+        np.full(lanes, lanes),
     ]
     out = np.empty((len(expected), lanes), dtype)
     every_operation(a, b, out)

@@ -33,6 +33,7 @@ from numba.extending import intrinsic, lower_builtin, type_callable
 
 from toolkit.devices.simd_types import (
     FLAGS,
+    I1,
     I32,
     I64,
     VECTOR_BYTES,
@@ -292,6 +293,17 @@ def max_lanes(typing, value):
         return fold_lanes(builder, arguments[0], lambda *halves: pick(builder, ">", *halves))
 
     return value.dtype(vector_like(value)), generate
+
+
+@intrinsic
+def first_lane(typing, mask):
+    """The number of the first lane that is set, or the lane count if none is."""
+
+    def generate(context, builder, signature, arguments):
+        bits = builder.bitcast(arguments[0], ir.IntType(mask.lanes))
+        return builder.zext(builder.cttz(bits, I1(0)), I64)
+
+    return types.int64(mask), generate
 
 
 _LN2_HIGH = 0.693145751953125  # so few bits that n * _LN2_HIGH is exact

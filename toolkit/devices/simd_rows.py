@@ -17,13 +17,19 @@ def is_streamed(out: np.ndarray) -> bool:
 
 
 @inline
+def put_flat(out, index, count, values, streams):
+    """Write up to `count` lanes. With `streams`, rows are whole vectors."""
+    if streams:
+        simd.stream(out, index, values)
+    else:
+        simd.store_part(out, index, count, values)
+
+
+@inline
 def put(out, row, column, values, streams):
     """Write a vector into a matrix, up to the end of the row."""
     width = out.shape[1]
-    if streams:
-        simd.stream(out, row * width + column, values)
-    else:
-        simd.store_part(out, row * width + column, width - column, values)
+    put_flat(out, row * width + column, width - column, values, streams)
 
 
 @inline
@@ -34,12 +40,19 @@ def take(source, row, column):
 
 
 @inline
+def take_and_prefetch(source, row, column, later_row):
+    """`take`, and start on the same part of a row that comes soon: a processor cannot foresee a jump between rows."""
+    simd.prefetch(source, later_row * source.shape[1] + column)
+    return take(source, row, column)
+
+
+@inline
 def zero_row(out, row, streams):
     for column in range(0, out.shape[1], simd.lanes(out)):
         put(out, row, column, simd.full(out, 0), streams)
 
 
 @inline
-def copy_row(out, row, source, source_row, streams):
+def copy_row(out, row, source, source_row, later_row, streams):
     for column in range(0, out.shape[1], simd.lanes(out)):
-        put(out, row, column, take(source, source_row, column), streams)
+        put(out, row, column, take_and_prefetch(source, source_row, column, later_row), streams)

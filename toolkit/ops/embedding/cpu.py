@@ -20,7 +20,7 @@ def look_up(start, stop, out, table, rows, streams):
         if rows[index] == EMPTY:
             zero_row(out, index, streams)
         else:
-            copy_row(out, index, table, rows[index], streams)
+            copy_row(out, index, table, rows[index], rows[min(index + 2, stop - 1)], streams)
     simd.fence()
 
 

@@ -1,7 +1,8 @@
 """The steps of a layer norm on one row. The layer norm and residual kernels are made of them.
 
 Arrays are flat, and the row starts at `first`. Throughout, rstd = 1 / sqrt(variance + epsilon),
-normal = (x - mean) * rstd, and weighted = out_grad * scale.
+normal = (x - mean) * rstd, and weighted = out_grad * scale. Every pass over a row prefetches a share of a later one,
+so that memory stays busy while a pass reads from the cache.
 """
 
 from __future__ import annotations
@@ -13,18 +14,11 @@ import numpy as np
 from toolkit.core.context import Context
 from toolkit.devices import simd
 from toolkit.devices.cpu_jit import inline
+from toolkit.devices.simd_rows import put_flat
 from toolkit.ops.reduce.cpu import reduce
 
 ENOUGH_TASKS, MOST_ROWS_A_TASK = 16, 128
-
-
-@inline
-def put(out, index, count, values, streams):
-    """Write up to `count` lanes. A kernel that `streams` has rows of whole vectors, and ends with a fence."""
-    if streams:
-        simd.stream(out, index, values)
-    else:
-        simd.store_part(out, index, count, values)
+ROWS_AHEAD = 2
 
 
 @inline
@@ -43,7 +37,9 @@ def _mean_of_terms(x, first, columns, origin, offset, squared):
     step = simd.lanes(x)
     sum0 = sum1 = sum2 = sum3 = simd.full(x, 0)
     whole = columns - columns % (4 * step)
+    later_quarter = first + ROWS_AHEAD * columns + (columns // 4 if squared else 0)
     for index in range(first, first + whole, 4 * step):
+        simd.prefetch(x, later_quarter + (index - first) // 4)
         sum0 += _term(simd.load(x, index), origin, offset, squared)
         sum1 += _term(simd.load(x, index + step), origin, offset, squared)
         sum2 += _term(simd.load(x, index + 2 * step), origin, offset, squared)
@@ -66,12 +62,12 @@ def normalise(out, x, first, scale, bias, epsilon, streams):
     mean, plain_total = origin + offset, simd.full(x, 0)
     for column in range(0, columns, simd.lanes(x)):
         count = columns - column
-        simd.prefetch(x, first + columns + column)
+        simd.prefetch(x, first + ROWS_AHEAD * columns + (columns + column) // 2)
         values = simd.load_part(x, first + column, count, 0)
         plain_total += values
         normal = (values - origin - offset) * rstd
         scaled = normal * simd.load_part(scale, column, count, 0) + simd.load_part(bias, column, count, 0)
-        put(out, first + column, count, scaled, streams)
+        put_flat(out, first + column, count, scaled, streams)
     # The offset is rounded as coarsely as an element, so a mean near zero is better taken from the plain sum.
     return simd.sum_lanes(plain_total) / x.dtype.type(columns) if mean * mean < variance else mean, variance, rstd
 
@@ -98,6 +94,7 @@ def normalise_backward(x_grad, scale_sums, bias_sums, x, out_grad, first, scale,
     ones_sum = normal_sum = simd.full(x, 0)
     for column in range(0, columns, step):
         count = columns - column
+        simd.prefetch(x, first + ROWS_AHEAD * columns + column)
         normal = (simd.load_part(x, first + column, count, mean) - mean) * rstd
         grad = simd.load_part(out_grad, first + column, count, 0)
         weighted = grad * simd.load_part(scale, column, count, 0)
@@ -109,11 +106,10 @@ def normalise_backward(x_grad, scale_sums, bias_sums, x, out_grad, first, scale,
     along_normal = simd.sum_lanes(normal_sum) / x.dtype.type(columns)
     for column in range(0, columns, step):
         count = columns - column
-        simd.prefetch(x, first + columns + column)
-        simd.prefetch(out_grad, first + columns + column)
+        simd.prefetch(out_grad, first + ROWS_AHEAD * columns + column)
         normal = (simd.load_part(x, first + column, count, 0) - mean) * rstd
         weighted = simd.load_part(out_grad, first + column, count, 0) * simd.load_part(scale, column, count, 0)
-        put(x_grad, first + column, count, (weighted - along_ones - normal * along_normal) * rstd, streams)
+        put_flat(x_grad, first + column, count, (weighted - along_ones - normal * along_normal) * rstd, streams)
 
 
 def parameter(ctx: Context, given: np.ndarray | None, default: float, columns: int, dtype: np.dtype) -> Any:

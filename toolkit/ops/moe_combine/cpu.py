@@ -10,7 +10,7 @@ from toolkit.core.context import Context
 from toolkit.core.widen import in_float32
 from toolkit.devices import simd
 from toolkit.devices.cpu_jit import inline, kernel, report
-from toolkit.devices.simd_rows import is_streamed, put, take, zero_row
+from toolkit.devices.simd_rows import is_streamed, put, take, take_and_prefetch, zero_row
 from toolkit.ops.moe_combine import slots as addressing
 from toolkit.ops.moe_combine.slots import BAD_ROW, NO_ROW, REPEATED_ROW, Slots, as_rows, slots_of
 
@@ -65,6 +65,11 @@ def term_of(rows, weights, token, choice, real):
     return rows[token, choice] if weight != 0 else NO_ROW, weight
 
 
+@inline
+def row_of_next_token(rows, token, choice):
+    return rows[token + 1, choice] if token + 1 < len(rows) and choice < rows.shape[1] else NO_ROW
+
+
 @kernel
 def gather_rows(start, stop, out, buffer, rows, weights, streams):
     """Sum each token's rows, weighted unless `weights` is None. Two at a time, so that top-2 takes one pass."""
@@ -73,12 +78,13 @@ def gather_rows(start, stop, out, buffer, rows, weights, streams):
         for choice in range(0, max(k, 1), 2):
             row, weight = term_of(rows, weights, token, choice, out.dtype.type)
             next_row, next_weight = term_of(rows, weights, token, choice + 1, out.dtype.type)
+            later = row_of_next_token(rows, token, choice), row_of_next_token(rows, token, choice + 1)
             for column in range(0, out.shape[1], simd.lanes(out)):
                 total = take(out, token, column) if choice else simd.full(out, 0)
                 if row != NO_ROW:
-                    total += weight * take(buffer, row, column)
+                    total += weight * take_and_prefetch(buffer, row, column, later[0])
                 if next_row != NO_ROW:
-                    total += next_weight * take(buffer, next_row, column)
+                    total += next_weight * take_and_prefetch(buffer, next_row, column, later[1])
                 put(out, token, column, total, streams and k <= 2)
     simd.fence()
 
@@ -95,9 +101,10 @@ def combine_backward(start, stop, y_grad, weights_grad, y, weights, rows, out_gr
         for choice in range(rows.shape[1]):
             row, weight, dots = rows[token, choice], weights[token, choice], simd.full(y, 0)
             if row != NO_ROW:
+                later_row = row_of_next_token(rows, token, choice)
                 for column in range(0, y.shape[1], simd.lanes(y)):
-                    grads = take(out_grad, token, column)
-                    dots += grads * take(y, row, column)
+                    grads = take_and_prefetch(out_grad, token, column, token + 1)
+                    dots += grads * take_and_prefetch(y, row, column, later_row)
                     if weight != 0:
                         put(y_grad, row, column, weight * grads, streams)
             weights_grad[token, choice] = simd.sum_lanes(dots)

@@ -16,26 +16,35 @@ from toolkit.ops.moe_gate_dispatch.queues import BAD_EXPERT, NAN_GATE, padded_ro
 _padded_row = inline(padded_row)
 
 
+@inline
+def best_expert(scores):
+    """The first of the highest scores that are not NaN. Unlike a sort, it leaves the processor little to mispredict."""
+    step, highest = simd.lanes(scores), simd.full(scores, -np.inf)
+    for first in range(0, scores.size, step):
+        highest = simd.maximum(simd.load_part(scores, first, scores.size - first, np.nan), highest)
+    best, expert = simd.max_lanes(highest), scores.size
+    for first in range(0, scores.size, step):
+        lane = simd.first_lane(simd.load_part(scores, first, scores.size - first, np.nan) == best)
+        expert = min(expert, first + lane if lane < step else expert)
+    return expert
+
+
 @kernel
-def choose_experts(start, stop, errors, expert_id, scores, gates, bias, first_token):
-    """An insertion sort into each token's k best. Only a higher score moves up, so ties go to the lower expert."""
-    k, real = expert_id.shape[1], gates.dtype.type
+def choose_experts(start, stop, errors, expert_id, gates, bias, first_token):
+    """Each token's k best experts. Ties go to the lower one."""
+    scores, real = np.empty(gates.shape[1], gates.dtype), gates.dtype.type
     for token in range(start, stop):
-        for expert in range(gates.shape[1]):
+        for expert in range(scores.size):
             score = gates[token, expert]
             if bias is not None:
                 score += real(bias[expert])
             if score != score:
                 report(errors, NAN_GATE, first_token + token, expert, 0)
                 score = real(-np.inf)
-            place = min(expert, k)
-            while place > 0 and score > scores[token, place - 1]:
-                if place < k:
-                    scores[token, place] = scores[token, place - 1]
-                    expert_id[token, place] = expert_id[token, place - 1]
-                place -= 1
-            if place < k:
-                scores[token, place], expert_id[token, place] = score, expert
+            scores[expert] = score
+        for choice in range(expert_id.shape[1]):
+            expert_id[token, choice] = expert = best_expert(scores)
+            scores[expert] = np.nan  # taken
 
 
 @kernel
@@ -75,7 +84,7 @@ def spread_tokens(start, stop, y, x, rows, streams):
     for token in range(start, stop):
         for choice in range(rows.shape[1]):
             if rows[token, choice] != NO_ROW:
-                copy_row(y, rows[token, choice], x, token, streams)
+                copy_row(y, rows[token, choice], x, token, token + 1, streams)
     simd.fence()
 
 
@@ -93,8 +102,7 @@ def scatter_gate_grads(errors, gates_grad, weights_grad, weights, scatter_index,
 @in_float32
 def forward(ctx: Context, *arrays: np.ndarray, k: int, capacity: int, use_pad: bool = True, groups: int = 1) -> None:
     x, gates, bias, y, weights, scatter_index, expert_offset, expert_id = arrays
-    # The weights hold the best scores until the slots are given out.
-    choice_args = (ctx.errors, expert_id, weights, gates, bias, ctx.offset("x")[0])
+    choice_args = (ctx.errors, expert_id, gates, bias, ctx.offset("x")[0])
     ctx.parallel(choose_experts, len(x), *choice_args, cost=20 * gates.size)
 
     queues, y = queues_of(ctx, y, capacity, use_pad, groups), as_rows(y)

@@ -12,14 +12,12 @@ from toolkit.core.widen import convert
 from toolkit.devices import simd
 from toolkit.devices.cpu_jit import inline, kernel, report
 from toolkit.devices.dtypes import HALVES
-from toolkit.devices.simd_rows import copy_row, is_streamed, put, take, zero_row
+from toolkit.devices.simd_rows import copy_row, is_streamed, put, take, take_and_prefetch, zero_row
 from toolkit.ops.selected_rows.ids import BAD_ID, Section, is_bad, row_in, selected_section, shard_section
 from toolkit.ops.sorting.cpu import sort_keys
 
 TERMS = 8
 """The rows that are read side by side and summed in a register."""
-BAND, STRIPES = 16, 64
-"""A task is every 64th band of 16 output rows, since the rows that have terms often lie together."""
 _is_bad, _row_in = inline(is_bad), inline(row_in)
 
 
@@ -40,46 +38,64 @@ def checked_rows(ctx: Context, ids: np.ndarray, section: Section, otherwise: int
 
 
 @kernel
-def mark_spans(spans, rows, keys, held):
-    """A span is stored at its row or, given `rows`, in the next free slot."""
-    slot = -1
-    for place, key in enumerate(keys):
-        if key == held:
-            break
+def mark_spans(starts, rows, keys, held):
+    """Slot i sums the places starts[i] to starts[i + 1]. A span's slot is its row or, given `rows`, the next free."""
+    slots = place = 0
+    while place < keys.size and keys[place] != held:
+        key = keys[place]
         if place == 0 or key != keys[place - 1]:
-            if rows is None:
-                slot = key
-            else:
-                slot += 1
-                rows[slot] = key
-            spans[slot, 0] = place
-        spans[slot, 1] = place + 1
+            slot = key
+            if rows is not None:
+                slot, rows[slots] = slots, key
+            starts[slots : slot + 1] = place
+            slots = slot + 1
+        place += 1
+    starts[slots:] = place
+    if rows is not None:
+        rows[slots:] = EMPTY
+
+
+@inline
+def first_slot(starts, moves):
+    """The slot that is reached after reading or writing so many rows. Threads share the moves, not the slots."""
+    low, high = 0, starts.size - 1
+    while low < high:
+        middle = (low + high) // 2
+        if middle + starts[middle] < moves:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@inline
+def term_at(value, order, place, column):
+    later_place = min(place + TERMS, order.size - 1)
+    return take_and_prefetch(value, order[np.uint64(place)], column, order[np.uint64(later_place)])
 
 
 @inline
 def sum_span(out, slot, value, order, begin, end, streams):
     for first in range(begin, end, TERMS):
         for column in range(0, out.shape[1], simd.lanes(out)):
-            total = take(value, order[first], column)
+            total = term_at(value, order, first, column)
             for place in range(first + 1, min(first + TERMS, end)):
-                total += take(value, order[np.uint64(place)], column)
+                total += term_at(value, order, place, column)
             if first > begin:
                 total += take(out, slot, column)
             put(out, slot, column, total, streams and end - begin <= TERMS)
 
 
 @kernel
-def sum_spans(start, stop, out, spans, value, order, streams):
-    for stripe in range(start, stop):
-        for band in range(stripe * BAND, len(out), STRIPES * BAND):
-            for slot in range(band, min(band + BAND, len(out))):
-                begin, end = spans[slot, 0], spans[slot, 1]
-                if end == begin:
-                    zero_row(out, slot, streams)
-                elif end == begin + 1:
-                    copy_row(out, slot, value, order[begin], streams)
-                else:
-                    sum_span(out, slot, value, order, begin, end, streams)
+def sum_spans(start, stop, out, starts, value, order, streams):
+    for slot in range(first_slot(starts, start), first_slot(starts, stop)):
+        begin, end = starts[slot], starts[slot + 1]
+        if end == begin:
+            zero_row(out, slot, streams)
+        elif end == begin + 1:
+            copy_row(out, slot, value, order[begin], order[min(begin + TERMS, order.size - 1)], streams)
+        else:
+            sum_span(out, slot, value, order, begin, end, streams)
     simd.fence()
 
 
@@ -98,15 +114,13 @@ def sum_by_id(
     """Add up the rows of `value` that have equal ids: into that row of `out` or, given `rows`, into its first slots."""
     # Ids that select nothing get a key past the last row, and so sort to the end.
     keys, order = sort_keys(ctx, checked_rows(ctx, ids, section, otherwise=section.held), section.held)
-    spans = ctx.zeros((len(out), 2), np.int32)
-    if rows is not None:
-        ctx.fill(rows, EMPTY)
-    ctx.run(mark_spans, spans, rows, keys, section.held)
+    starts = ctx.empty((len(out) + 1,), np.int32)
+    ctx.run(mark_spans, starts, rows, keys, section.held)
 
     value = widened(ctx, value).reshape(ids.size, out.shape[1])
     sums = out if out.dtype == value.dtype else ctx.empty(out.shape, value.dtype)
-    stripes = min(-(-len(out) // BAND), STRIPES)
-    ctx.parallel(sum_spans, stripes, sums, spans, value, order, is_streamed(sums), cost=out.size + value.size)
+    moves = len(out) + ids.size
+    ctx.parallel(sum_spans, moves, sums, starts, value, order, is_streamed(sums), cost=out.size + value.size)
     if sums is not out:
         convert(ctx, out, sums)
 
