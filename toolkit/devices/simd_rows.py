@@ -6,14 +6,14 @@ import numpy as np
 
 from toolkit.devices import simd
 from toolkit.devices.cpu_jit import inline
+from toolkit.devices.simd_types import CACHE_LINE
 
 _LEAST_STREAMED_BYTES = 8 << 20
-_LINE_BYTES = 64
 
 
 def is_streamed(out: np.ndarray) -> bool:
     """Whether to write past the caches: `out` is too large for them, and its rows are whole cache lines."""
-    return out.nbytes >= _LEAST_STREAMED_BYTES and out.shape[-1] * out.itemsize % _LINE_BYTES == 0
+    return out.nbytes >= _LEAST_STREAMED_BYTES and out.shape[-1] * out.itemsize % CACHE_LINE == 0
 
 
 @inline

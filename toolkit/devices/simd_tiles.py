@@ -13,7 +13,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
 from toolkit.devices import simd
+from toolkit.devices.simd_lookahead import emit_turn
 from toolkit.devices.simd_types import (
+    CACHE_LINE,
     FLAGS,
     I32,
     I64,
@@ -33,7 +35,6 @@ from toolkit.devices.simd_types import (
 # A tile's sums, one row of `b` and one element of `a` must all fit in registers: 12 + 2 + 1 of 16, 24 + 4 + 1 of 32.
 TILE_ROWS = 6
 PANEL_VECTORS = REGISTERS // 8
-CACHE_LINE = 64
 
 # A function that kernels call. It is compiled once, not at every call site, and cannot allocate.
 helper = register_jitable(error_model="numpy", _nrt=False)
@@ -107,13 +108,15 @@ def _emit_tile(vector: Vector, rows: int, builder: ir.IRBuilder, *arguments: ir.
         store_vector(builder, vector, address(out, out_stride, *cell), total)
 
 
-def _emit_product(vector: Vector, builder: ir.IRBuilder, *arguments: ir.Value) -> None:
+def _emit_product(vector: Vector, has_queue: bool, builder: ir.IRBuilder, *arguments: ir.Value) -> None:
     """Whole tiles, then the rows left over as tiles of 4, 2 and 1."""
-    *operands, rows = arguments
+    *operands, rows, queue = arguments
 
     def multiply_tile(first_row: ir.Value, height: int) -> None:
         name, emit = f"multiply_tile_{height}_{vector.suffix}", partial(_emit_tile, vector, height)
-        builder.call(_shared_function(builder.module, name, arguments, emit), [*operands, first_row])
+        if has_queue:
+            emit_turn(builder, queue)
+        builder.call(_shared_function(builder.module, name, [*operands, first_row], emit), [*operands, first_row])
 
     with cgutils.for_range(builder, builder.udiv(rows, I64(TILE_ROWS))) as loop:
         multiply_tile(builder.mul(loop.index, I64(TILE_ROWS)), TILE_ROWS)
@@ -125,21 +128,22 @@ def _emit_product(vector: Vector, builder: ir.IRBuilder, *arguments: ir.Value) -
 
 @intrinsic
 def multiply_panel(
-    typing, out, out_stride, addend, addend_stride, a, a_row_stride, a_step, b, b_stride, depth, row_count
+    typing, out, out_stride, addend, addend_stride, a, a_row_stride, a_step, b, b_stride, depth, row_count, queue
 ):
     """out[row, :] = addend[row, :] + sum(a[row, step] * b[step, :] for step in range(depth)), over one panel.
 
     `a` is read an element at a time, so swapping its strides transposes it for free. `addend` is `out` to accumulate,
-    or one row with stride 0: a bias, or zeros.
+    or one row with stride 0: a bias, or zeros. `queue` is None, or one of `simd_lookahead`.
     """
     vector = vector_like(out)
 
     def generate(context, builder, signature, arguments):
-        name, emit = f"multiply_panel_{vector.suffix}", partial(_emit_product, vector)
+        has_queue = isinstance(queue, types.CPointer)
+        name, emit = f"multiply_panel_{vector.suffix}_{has_queue}", partial(_emit_product, vector, has_queue)
         builder.call(_shared_function(builder.module, name, arguments, emit), arguments)
 
     matrix = types.CPointer(vector.dtype), types.int64
-    return types.void(*matrix, *matrix, *matrix, types.int64, *matrix, types.int64, types.int64), generate
+    return types.void(*matrix, *matrix, *matrix, types.int64, *matrix, types.int64, types.int64, queue), generate
 
 
 @intrinsic

@@ -10,6 +10,7 @@ from numba.core.registry import cpu_target
 from numba.extending import models, register_model
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+CACHE_LINE = 64
 
 # Numba adds a kernel's fastmath flags to every instruction that has none. Giving ours this one
 # allows fused multiply-adds and keeps reassociation, which would break `exp`, out of vector code.
@@ -150,7 +151,7 @@ def store_vector(builder: ir.IRBuilder, vector: Vector, address: ir.Value, value
     return builder.store(value, address, align=vector.itemsize)
 
 
-def prefetch_line(builder: ir.IRBuilder, address: ir.Value) -> None:
-    read, every_level, data = I32(0), I32(3), I32(1)
+def prefetch_line(builder: ir.IRBuilder, address: ir.Value, first_level: bool = True) -> None:
+    read, locality, data = I32(0), I32(3 if first_level else 2), I32(1)
     address = builder.bitcast(address, I8.as_pointer())
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, every_level, data)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, locality, data)

@@ -8,6 +8,7 @@ import numpy as np
 from toolkit.devices import simd
 from toolkit.devices.cpu_jit import kernel
 from toolkit.devices.simd import pointer
+from toolkit.devices.simd_lookahead import QUEUE_SIZE
 from toolkit.devices.simd_random import bit_of_each
 from toolkit.devices.simd_tiles import (
     CACHE_LINE,
@@ -26,11 +27,14 @@ from toolkit.devices.simd_tiles import (
 from toolkit.ops.attention.cpu_tiles import (
     KEY_TILE,
     Problem,
-    Queries,
     add_weighted_rows,
+    block_of,
     draw_keep_words,
+    expect_key_tile,
+    expect_queries,
     has_nan,
     hide_scores,
+    is_tile_near_end,
     kv_start,
     pack_scaled_queries,
     panel_of,
@@ -54,7 +58,7 @@ def attend_backward(
     padded_size = round_up(problem.size, width)
     elements = (2 * problem.keys + 5 * QUERY_BLOCK + 2 * KEY_TILE) * padded_size
     elements += 2 * KEY_TILE * TILE_STRIDE + 3 * QUERY_BLOCK + width
-    workspace, words = np.empty(elements + CACHE_LINE, q.dtype), np.empty(2 * width, np.int32)
+    scratch = np.empty(elements + CACHE_LINE, q.dtype), np.empty(2 * width, np.int32), np.zeros(QUEUE_SIZE, np.int64)
     inputs = pointer(q, 0), pointer(k, problem.k_offset), pointer(v, problem.v_offset)
     saved = pointer(out, 0), pointer(stats, 0), pointer(out_grad, 0)
     grads = pointer(q_grad, 0), pointer(k_grad, problem.k_offset), pointer(v_grad, problem.v_offset)
@@ -62,19 +66,19 @@ def attend_backward(
     for task in range(start, stop):
         for careful in False, True:
             if _kv_head_backward(
-                problem, task, inputs, saved, grads, masks, dropout_key, keep_scale, workspace, words, careful
+                problem, task, stop, inputs, saved, grads, masks, dropout_key, keep_scale, scratch, careful
             ):
                 break
 
 
 @helper
-def _kv_head_backward(problem, task, inputs, saved, grads, masks, dropout_key, keep_scale, workspace, words, careful):
+def _kv_head_backward(problem, task, stop, inputs, saved, grads, masks, dropout_key, keep_scale, scratch, careful):
     """Returns whether dQ is free of NaN."""
     keep_compact()
+    workspace, words, queue = scratch[0], pointer(scratch[1], 0), pointer(scratch[2], 0)
     q, k, v = inputs
     out, stats, out_grad = saved
     q_grad, k_grad, v_grad = grads
-    batch, kv_head = divmod(task, problem.kv_heads)
     size, width = problem.size, panel_width(q)
     padded_size, out_stride = round_up(size, width), problem.heads * size
 
@@ -94,12 +98,10 @@ def _kv_head_backward(problem, task, inputs, saved, grads, masks, dropout_key, k
     clear_rows(k_sums, 0, 1, 2 * problem.keys * padded_size + width)
 
     is_clean = True
-    group, blocks = problem.heads // problem.kv_heads, -(-problem.queries // QUERY_BLOCK)
-    for turn in range(group * blocks):
-        first_query = turn % blocks * QUERY_BLOCK
-        length = min(QUERY_BLOCK, problem.queries - first_query)
-        block = Queries(batch, kv_head * group + turn // blocks, first_query, length)
-        out_corner = q_start(problem, block, out_stride)
+    blocks = problem.heads // problem.kv_heads * -(-problem.queries // QUERY_BLOCK)
+    for number in range(task * blocks, (task + 1) * blocks):
+        block, next_block = _nth_block(problem, number), _nth_block(problem, min(number + 1, stop * blocks - 1))
+        length, out_corner = block.length, q_start(problem, block, out_stride)
         block_out_grad = pointer(out_grad, out_corner)
         pack_scaled_queries(problem, block, q_panels, q)
         pack_panels(q_rows, pointer(q, q_start(problem, block, problem.q_stride)), problem.q_stride, 1, length, size)
@@ -110,9 +112,17 @@ def _kv_head_backward(problem, task, inputs, saved, grads, masks, dropout_key, k
 
         end_key = visible_keys(problem, block)
         for first_key in range(0, end_key, KEY_TILE):
-            corner, tile_keys = kv_start(problem, batch, kv_head, first_key), min(KEY_TILE, end_key - first_key)
+            corner, tile_keys = kv_start(problem, block, first_key), min(KEY_TILE, end_key - first_key)
             copy_rows(k_tile, size, pointer(k, corner), problem.kv_stride, tile_keys, size)
             copy_rows(v_tile, size, pointer(v, corner), problem.kv_stride, tile_keys, size)
+            expect_key_tile(queue, problem, block, first_key + KEY_TILE, k, v)
+            if number == (task + 1) * blocks - 1:
+                expect_key_tile(queue, problem, block, first_key, k_grad, v_grad)
+            if is_tile_near_end(problem, block, first_key, 1):
+                expect_queries(queue, problem, block, q_grad, problem.q_stride)
+                expect_queries(queue, problem, next_block, q, problem.q_stride)
+                expect_queries(queue, problem, next_block, out_grad, out_stride)
+                expect_queries(queue, problem, next_block, out, out_stride)
             for first in range(0, length, width):
                 panel = panel_of(block, first, width)
                 keys = min(KEY_TILE, visible_keys(problem, panel) - first_key)
@@ -120,17 +130,17 @@ def _kv_head_backward(problem, task, inputs, saved, grads, masks, dropout_key, k
                     continue
                 p, ds = pointer(weights, first), pointer(score_grads, first)
                 q_panel, out_grad_panel = pointer(q_panels, first * size), pointer(out_grad_panels, first * size)
-                multiply_panel(p, TILE_STRIDE, zeros, 0, k_tile, size, 1, q_panel, width, size, keys)
+                multiply_panel(p, TILE_STRIDE, zeros, 0, k_tile, size, 1, q_panel, width, size, keys, queue)
                 hide_scores(problem, panel, first_key, keys, p, TILE_STRIDE, masks)
-                multiply_panel(ds, TILE_STRIDE, zeros, 0, v_tile, size, 1, out_grad_panel, width, size, keys)
+                multiply_panel(ds, TILE_STRIDE, zeros, 0, v_tile, size, 1, out_grad_panel, width, size, keys, queue)
                 if problem.threshold:
-                    draw_keep_words(problem, panel, first_key, dropout_key, pointer(words, 0), width)
-                _softmax_backward(problem, p, ds, keys, pointer(row_terms, first), pointer(words, 0), keep_scale)
-                add_weighted_rows(pointer(q_sums, first * size), k_tile, ds, TILE_STRIDE, keys, size, careful)
+                    draw_keep_words(problem, panel, first_key, dropout_key, words, width)
+                _softmax_backward(problem, p, ds, keys, pointer(row_terms, first), words, keep_scale)
+                add_weighted_rows(pointer(q_sums, first * size), k_tile, ds, TILE_STRIDE, keys, size, careful, queue)
                 clear_rows(pointer(p, keys * TILE_STRIDE), TILE_STRIDE, tile_keys - keys, width)
                 clear_rows(pointer(ds, keys * TILE_STRIDE), TILE_STRIDE, tile_keys - keys, width)
-            _add_key_gradient(problem, block, first_key, tile_keys, v_sums, weights, out_grad_rows)
-            _add_key_gradient(problem, block, first_key, tile_keys, k_sums, score_grads, q_rows)
+            _add_key_gradient(problem, block, first_key, tile_keys, v_sums, weights, out_grad_rows, queue)
+            _add_key_gradient(problem, block, first_key, tile_keys, k_sums, score_grads, q_rows, queue)
 
         for first in range(0, length, width):
             panel = panel_of(block, first, width)
@@ -138,12 +148,20 @@ def _kv_head_backward(problem, task, inputs, saved, grads, masks, dropout_key, k
             copy_transposed(target, problem.q_stride, pointer(q_sums, first * size), width, size, panel.length)
         is_clean &= not has_nan(q_sums, round_up(length, width) * size)
 
+    batch, kv_head = divmod(task, problem.kv_heads)
     for feature in range(0, size, width):
-        corner, filled = kv_start(problem, batch, kv_head, 0) + feature, min(width, size - feature)
+        corner, filled = batch * problem.keys * problem.kv_stride + kv_head * size + feature, min(width, size - feature)
         for grad, sums in (k_grad, k_sums), (v_grad, v_sums):
             source = pointer(sums, feature * problem.keys)
             copy_rows(pointer(grad, corner), problem.kv_stride, source, width, problem.keys, filled)
     return is_clean
+
+
+@helper
+def _nth_block(problem, number):
+    """Blocks are numbered through all heads and batches."""
+    head, block = divmod(number, -(-problem.queries // QUERY_BLOCK))
+    return block_of(problem, head, block * QUERY_BLOCK, QUERY_BLOCK)
 
 
 @helper
@@ -187,7 +205,7 @@ def _softmax_backward(problem, scores, grads, keys, row_terms, words, keep_scale
 
 
 @helper
-def _add_key_gradient(problem, block, first_key, tile_keys, sums, tile, rows):
+def _add_key_gradient(problem, block, first_key, tile_keys, sums, tile, rows, queue):
     """sums[key, feature] += tile[key, query] * rows[query, feature], summed over the queries that see the key."""
     keep_compact()
     width = panel_width(sums)
@@ -200,4 +218,4 @@ def _add_key_gradient(problem, block, first_key, tile_keys, sums, tile, rows):
                 pointer(rows, feature * block.length + query * width),
             )
             depth, height = block.length - query, min(KEY_STEP, tile_keys - key)
-            multiply_panel(target, width, target, width, factors, TILE_STRIDE, 1, panel, width, depth, height)
+            multiply_panel(target, width, target, width, factors, TILE_STRIDE, 1, panel, width, depth, height, queue)

@@ -5,6 +5,7 @@ import numpy as np
 from toolkit.devices import simd
 from toolkit.devices.cpu_jit import kernel
 from toolkit.devices.simd import pointer
+from toolkit.devices.simd_lookahead import QUEUE_SIZE
 from toolkit.devices.simd_random import bit_of_each
 from toolkit.devices.simd_tiles import (
     CACHE_LINE,
@@ -22,11 +23,14 @@ from toolkit.ops.attention.cpu_tiles import (
     KEY_TILE,
     QUERY_BLOCK,
     Problem,
-    Queries,
     add_weighted_rows,
+    block_of,
     draw_keep_words,
+    expect_key_tile,
+    expect_queries,
     has_nan,
     hide_scores,
+    is_tile_near_end,
     kv_start,
     pack_scaled_queries,
     panel_of,
@@ -41,27 +45,30 @@ def attend(start, stop, sizes, q, k, v, boolean_mask, additive_mask, dropout_key
     """A task owns one block of queries of one head."""
     problem, width = Problem(*sizes), panel_width(q)
     elements = 2 * (QUERY_BLOCK + KEY_TILE) * problem.size + 2 * QUERY_BLOCK + (KEY_TILE + 1) * width
-    workspace, words = np.empty(elements + CACHE_LINE, q.dtype), np.empty(2 * width, np.int32)
+    scratch = np.empty(elements + CACHE_LINE, q.dtype), np.empty(2 * width, np.int32), np.zeros(QUEUE_SIZE, np.int64)
     inputs = pointer(q, 0), pointer(k, problem.k_offset), pointer(v, problem.v_offset)
     masks = pointer(boolean_mask, 0), pointer(additive_mask, 0)
-    blocks = -(-problem.queries // QUERY_BLOCK)
     for task in range(start, stop):
-        head, turn = divmod(task, blocks)
-        # Early and late blocks alternate, which evens out the threads' shares of a causal triangle.
-        first = (blocks - 1 - turn // 2 if turn % 2 else turn // 2) * QUERY_BLOCK
-        block = Queries(head // problem.heads, head % problem.heads, first, min(QUERY_BLOCK, problem.queries - first))
+        blocks = _task_block(problem, task), _task_block(problem, min(task + 1, stop - 1))
         for careful in False, True:
-            if _attend_block(
-                problem, block, inputs, masks, dropout_key, keep_scale, out, stats, workspace, words, careful
-            ):
+            if _attend_block(problem, blocks, inputs, masks, dropout_key, keep_scale, out, stats, scratch, careful):
                 break
 
 
 @helper
-def _attend_block(problem, block, inputs, masks, dropout_key, keep_scale, out, stats, workspace, words, careful):
+def _task_block(problem, task):
+    """Early and late blocks alternate, which evens out the threads' shares of a causal triangle."""
+    blocks = -(-problem.queries // QUERY_BLOCK)
+    head, turn = divmod(task, blocks)
+    return block_of(problem, head, (blocks - 1 - turn // 2 if turn % 2 else turn // 2) * QUERY_BLOCK, QUERY_BLOCK)
+
+
+@helper
+def _attend_block(problem, blocks, inputs, masks, dropout_key, keep_scale, out, stats, scratch, careful):
     """Returns whether the output is free of NaN."""
     keep_compact()
-    q, k, v = inputs
+    (q, k, v), (block, next_block) = inputs, blocks
+    workspace, words, queue = scratch[0], pointer(scratch[1], 0), pointer(scratch[2], 0)
     size, width = problem.size, panel_width(q)
     padded = round_up(block.length, width)
     q_panels = aligned_start(workspace)  # [panel, feature, query]
@@ -78,26 +85,32 @@ def _attend_block(problem, block, inputs, masks, dropout_key, keep_scale, out, s
     for query in range(padded):
         largest[query] = -np.inf
 
-    kv_head, end_key = block.head // (problem.heads // problem.kv_heads), visible_keys(problem, block)
+    end_key, out_stride = visible_keys(problem, block), problem.heads * size
     for first_key in range(0, end_key, KEY_TILE):
-        corner, tile_keys = kv_start(problem, block.batch, kv_head, first_key), min(KEY_TILE, end_key - first_key)
+        corner, tile_keys = kv_start(problem, block, first_key), min(KEY_TILE, end_key - first_key)
         copy_rows(k_tile, size, pointer(k, corner), problem.kv_stride, tile_keys, size)
         copy_rows(v_tile, size, pointer(v, corner), problem.kv_stride, tile_keys, size)
+        if first_key + KEY_TILE < end_key:
+            expect_key_tile(queue, problem, block, first_key + KEY_TILE, k, v)
+        else:
+            expect_key_tile(queue, problem, next_block, 0, k, v)
+        if is_tile_near_end(problem, block, first_key, 3):
+            expect_queries(queue, problem, block, pointer(out, 0), out_stride)
+            expect_queries(queue, problem, next_block, q, problem.q_stride)
         for first in range(0, block.length, width):
             panel = panel_of(block, first, width)
             keys = min(KEY_TILE, visible_keys(problem, panel) - first_key)
             if keys <= 0:
                 continue
             q_panel, panel_sums = pointer(q_panels, first * size), pointer(sums, first * size)
-            multiply_panel(scores, width, zeros, 0, k_tile, size, 1, q_panel, width, size, keys)
+            multiply_panel(scores, width, zeros, 0, k_tile, size, 1, q_panel, width, size, keys, queue)
             hide_scores(problem, panel, first_key, keys, scores, width, masks)
             _update_softmax(scores, keys, pointer(largest, first), pointer(total, first), panel_sums, size)
             if problem.threshold:
-                draw_keep_words(problem, panel, first_key, dropout_key, pointer(words, 0), width)
-                _drop(scores, keys, pointer(words, 0))
-            add_weighted_rows(panel_sums, v_tile, scores, width, keys, size, careful)
+                draw_keep_words(problem, panel, first_key, dropout_key, words, width)
+                _drop(scores, keys, words)
+            add_weighted_rows(panel_sums, v_tile, scores, width, keys, size, careful, queue)
 
-    out_stride = problem.heads * size
     for first in range(0, block.length, width):
         panel, panel_sums = panel_of(block, first, width), pointer(sums, first * size)
         _normalize(panel_sums, pointer(total, first), keep_scale, size)

@@ -10,6 +10,7 @@ import numpy as np
 
 from toolkit.devices import simd
 from toolkit.devices.simd import pointer
+from toolkit.devices.simd_lookahead import expect_rows
 from toolkit.devices.simd_random import keep_bits
 from toolkit.devices.simd_tiles import helper, keep_compact, multiply_panel, pack_panels, panel_width, round_up
 
@@ -57,8 +58,10 @@ def q_start(problem, queries, stride):
 
 
 @helper
-def kv_start(problem, batch, kv_head, key):
-    return (batch * problem.keys + key) * problem.kv_stride + kv_head * problem.size
+def kv_start(problem, queries, key):
+    """In the key-value head that these queries read."""
+    kv_head = queries.head // (problem.heads // problem.kv_heads)
+    return (queries.batch * problem.keys + key) * problem.kv_stride + kv_head * problem.size
 
 
 @helper
@@ -73,8 +76,35 @@ def visible_keys(problem, queries):
 
 
 @helper
+def block_of(problem, head, first, most):
+    """Up to `most` queries. Heads are numbered through the whole batch."""
+    return Queries(head // problem.heads, head % problem.heads, first, min(most, problem.queries - first))
+
+
+@helper
 def panel_of(block, first, width):
     return Queries(block.batch, block.head, block.first + first, min(width, block.length - first))
+
+
+@helper
+def expect_queries(queue, problem, queries, array, stride):
+    expect_rows(queue, pointer(array, q_start(problem, queries, stride)), stride, queries.length, problem.size)
+
+
+@helper
+def expect_key_tile(queue, problem, queries, first_key, k, v):
+    keys = min(KEY_TILE, visible_keys(problem, queries) - first_key)
+    if keys > 0:
+        for array in k, v:
+            expect_rows(
+                queue, pointer(array, kv_start(problem, queries, first_key)), problem.kv_stride, keys, problem.size
+            )
+
+
+@helper
+def is_tile_near_end(problem, queries, first_key, tiles_after):
+    """Whether so many tiles of keys follow this one. Where there are too few, the first tile will do."""
+    return first_key // KEY_TILE == max(0, (visible_keys(problem, queries) - 1) // KEY_TILE - tiles_after)
 
 
 @helper
@@ -127,7 +157,7 @@ def draw_keep_words(problem, panel, first_key, dropout_key, words, width):
 
 
 @helper
-def add_weighted_rows(sums, tile, weights, weight_stride, keys, size, careful):
+def add_weighted_rows(sums, tile, weights, weight_stride, keys, size, careful, queue):
     """sums[feature, query] += tile[key, feature] * weights[key, query], summed over the keys.
 
     0 * NaN is NaN, so a hidden key that holds one would spoil the sums. When they come out NaN, the kernels run again
@@ -136,7 +166,7 @@ def add_weighted_rows(sums, tile, weights, weight_stride, keys, size, careful):
     keep_compact()
     width = panel_width(sums)
     if not careful:
-        multiply_panel(sums, width, sums, width, tile, 1, size, weights, weight_stride, keys, size)
+        multiply_panel(sums, width, sums, width, tile, 1, size, weights, weight_stride, keys, size, queue)
         return
     for key in range(keys):
         for lane in range(0, width, simd.lanes(sums)):

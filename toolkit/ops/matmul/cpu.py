@@ -117,7 +117,9 @@ def _multiply_block(workspace, a, b, bias, out, transpose_a, transpose_b, block,
                     copy_rows(edge, width, corner, columns, height, filled)
                 addend, addend_stride = (sums, stride) if first_step else (pointer(bias_row, column), 0)
                 panel = pointer(panels, column * steps)
-                multiply_panel(sums, stride, addend, addend_stride, strip, STRIP_STRIDE, 1, panel, width, steps, height)
+                multiply_panel(
+                    sums, stride, addend, addend_stride, strip, STRIP_STRIDE, 1, panel, width, steps, height, None
+                )
                 if filled < width:
                     copy_rows(corner, columns, edge, width, height, filled)
 
