@@ -18,16 +18,23 @@ TILE = {"TILE_M": 64, "TILE_N": 64, "TILE_K": 32}
 
 
 @triton.jit
-def matmul(c, a, b, columns, depth, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr):
-    """c = a @ b in float32, for row-major matrices whose sizes are multiples of the tile's."""
+def matmul(
+    c, a, b, columns, depth,
+    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, PRECISION: tl.constexpr, TRANSPOSED: tl.constexpr,
+):  # fmt: skip
+    """c = a @ b in float32, for row-major matrices whose sizes are multiples of the tile's.
+
+    TRANSPOSED is 1 if `a` is stored transposed, and 2 if `b` is.
+    """
     row = tl.program_id(0) * TILE_M + tl.arange(0, TILE_M)[:, None]
     column = tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)[None, :]
-    k = tl.arange(0, TILE_K)
+    rows, k = tl.num_programs(0) * TILE_M, tl.arange(0, TILE_K)
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
     for first in range(0, depth, TILE_K):
-        a_tile = tl.load(a + row * depth + (first + k)[None, :])
-        b_tile = tl.load(b + (first + k)[:, None] * columns + column)
-        total = tl.dot(a_tile, b_tile, total)
+        across, down = (first + k)[None, :], (first + k)[:, None]
+        a_tile = tl.load(a + across * rows + row if TRANSPOSED == 1 else a + row * depth + across)
+        b_tile = tl.load(b + column * depth + down if TRANSPOSED == 2 else b + down * columns + column)
+        total = tl.dot(a_tile, b_tile, total, input_precision=PRECISION)
     tl.store(c + row * columns + column, total)
 
 
@@ -46,7 +53,29 @@ def layer_norm(y, mean, rstd, x, scale, bias, columns, TILE: tl.constexpr):
     tl.store(y + row * columns + column, out, inside)
 
 
-def triton_ptx(kernel, signature: dict[str, str], tile: dict[str, int]) -> str:
+@triton.jit
+def layer_norm_backward(
+    x_grad, scale_sums, bias_sums, x, scale, mean, rstd, y_grad, columns, rows_a_program, TILE: tl.constexpr
+):
+    """One program a run of rows. It leaves its share of the parameters' gradients in a row of the sums."""
+    program, column = tl.program_id(0), tl.arange(0, TILE)
+    inside = column < columns
+    factors = tl.load(scale + column, inside, 0).to(tl.float32)
+    scale_sum, bias_sum = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
+    for row in range(program * rows_a_program, (program + 1) * rows_a_program):
+        row_rstd = tl.load(rstd + row)
+        normal = (tl.load(x + row * columns + column, inside, 0).to(tl.float32) - tl.load(mean + row)) * row_rstd
+        grad = tl.load(y_grad + row * columns + column, inside, 0).to(tl.float32)
+        weighted = grad * factors
+        along_ones, along_normal = tl.sum(weighted) / columns, tl.sum(weighted * normal) / columns
+        tl.store(x_grad + row * columns + column, (weighted - along_ones - normal * along_normal) * row_rstd, inside)
+        scale_sum += grad * normal
+        bias_sum += grad
+    tl.store(scale_sums + program * columns + column, scale_sum, inside)
+    tl.store(bias_sums + program * columns + column, bias_sum, inside)
+
+
+def triton_ptx(kernel, signature: dict[str, str], tile: dict[str, int | str]) -> str:
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(signature))}
     source = ASTSource(kernel, signature | dict.fromkeys(tile, "constexpr"), tile, aligned)
     compiled = triton.compile(source, target=GPUTarget("cuda", 80, 32))
@@ -68,8 +97,15 @@ def write(name: str, ptx: str) -> None:
 if __name__ == "__main__":
     for name in NVCC_KERNELS:
         write(f"nvcc_{name}", nvcc_ptx(name))
-    for element, name in [("fp16", "f16"), ("bf16", "bf16"), ("fp32", "tf32")]:
+    products = [("f16", "fp16", 0), ("bf16", "bf16", 0), ("tf32", "fp32", 0)]
+    products += [("f32", "fp32", 0), ("f32_transposed_a", "fp32", 1), ("f32_transposed_b", "fp32", 2)]
+    for name, element, transposed in products:
         signature = {"c": "*fp32", "a": f"*{element}", "b": f"*{element}", "columns": "i32", "depth": "i32"}
-        write(f"triton_matmul_{name}", triton_ptx(matmul, signature, TILE))
-    pointers = dict.fromkeys(["y", "mean", "rstd", "x", "scale", "bias"], "*fp32")
-    write("triton_layer_norm", triton_ptx(layer_norm, pointers | {"columns": "i32"}, {"TILE": 1024}))
+        settings = TILE | {"PRECISION": "ieee" if name.startswith("f32") else "tf32", "TRANSPOSED": transposed}
+        write(f"triton_matmul_{name}", triton_ptx(matmul, signature, settings))
+    for name, element in ("f32", "fp32"), ("f16", "fp16"):
+        kinds = dict.fromkeys(["mean", "rstd", "scale_sums", "bias_sums"], "*fp32")
+        kinds |= dict.fromkeys(["columns", "rows_a_program"], "i32")
+        for kernel in layer_norm, layer_norm_backward:
+            signature = {argument: kinds.get(argument, f"*{element}") for argument in kernel.arg_names[:-1]}
+            write(f"triton_{kernel.__name__}_{name}", triton_ptx(kernel, signature, {"TILE": 1024}))

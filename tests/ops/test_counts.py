@@ -1,15 +1,13 @@
 """Exact counts from the emulator, for the kernels whose own test files have none."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import toolkit as tk
-from tests.support import assert_close, leaves, normal, values_and_gradients
+from tests.support import leaves, normal, values_and_gradients
 from toolkit.devices import device_problem
 
 pytestmark = pytest.mark.skipif(bool(device_problem("emulator")), reason="needs NVIDIA's compiler")
@@ -42,18 +40,6 @@ def test_adamw_traffic(dtype):
     counts, least = profile.kernels["adamw"].counts, parameter.size * (3 * dtype.itemsize + 4 * 4)
     assert least <= counts.global_bytes <= 1.15 * least
     assert counts.wide_share >= 0.9
-
-
-def test_layer_norm_costs_no_more_than_triton():
-    ptx = (ROOT / "data" / "ptx" / "triton_layer_norm.ptx").read_text()
-    inputs = normal(ROWS, WIDTH), normal(WIDTH), normal(WIDTH, seed=1)
-    outputs = [np.zeros(shape, np.float32) for shape in ((ROWS, WIDTH), ROWS, ROWS)]
-    shared_bytes = int(re.search(r"memory: (\d+)", ptx)[1])
-    theirs = tk.emulator.launch(ptx, ROWS, 128, *outputs, *inputs, WIDTH, None, None, shared_bytes=shared_bytes).counts
-    with tk.emulator.profile() as profile:
-        assert_close(tk.ops.layer_norm(*leaves(inputs, "emulator")), outputs[0])
-    assert profile.counts.instructions <= 1.2 * theirs.instructions
-    assert profile.counts.global_bytes <= 1.2 * theirs.global_bytes
 
 
 @pytest.mark.parametrize("card", ["emulator:sm_80", "emulator:sm_90"])

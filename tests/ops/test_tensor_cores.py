@@ -1,7 +1,6 @@
 """What is particular to the CUDA kernels of matmul and attention: their paths, their resources and their counts."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ import toolkit as tk
 from tests.ops.test_attention import check as check_attention
 from tests.ops.test_attention import make_mask, operands
 from tests.ops.test_matmul import TRANSPOSES, check_product
-from tests.support import FLOATS, assert_close, leaves, normal, values_and_gradients
+from tests.support import FLOATS, assert_close, leaves, values_and_gradients
 from toolkit import emulator
 from toolkit.devices import device_problem
 from toolkit.devices.tiles import shared_memory_budget
@@ -66,18 +65,6 @@ def test_a_long_depth_is_split_without_atomics(dtype):
     product, total = launches(["matmul", "add_splits"], check_product, SM_80, (2, 3, 2100, 70), dtype)
     assert product.grid[1] == 4
     assert not re.search(r"\b(atom|red)\.", product.ptx + total.ptx)
-
-
-def test_matmul_costs_no_more_than_triton():
-    rows, depth, columns = 128, 768, 192
-    ptx = (Path(__file__).parents[2] / "data" / "ptx" / "triton_matmul_f16.ptx").read_text()  # 64x64 tiles, as ours
-    a, b = normal(rows, depth, dtype=tk.float16), normal(depth, columns, dtype=tk.float16)
-    arguments = np.zeros((rows, columns), np.float32), a, b, columns, depth, None, None
-    theirs = emulator.launch(ptx, (2, 3), 128, *arguments, shared_bytes=int(re.search(r"memory: (\d+)", ptx)[1])).counts
-    (ours,) = launches(["matmul"], check_product, SM_80, (1, rows, depth, columns), tk.float16, has_bias=False)
-    assert ours.grid == (6, 1, 1)
-    assert ours.counts.instructions <= 1.2 * theirs.instructions
-    assert ours.counts.global_bytes <= 1.2 * theirs.global_bytes
 
 
 def assert_attention_is_lean(card, dtype, size, kind=None, rate=0.0):

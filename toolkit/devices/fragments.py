@@ -12,6 +12,9 @@ The four lanes of a *quad* share a row::
 So `fragment[i, j]` is the element at row `lane_row() + row_step(i)` and column `lane_column() + column_step(j)`.
 This is the layout that the tensor cores produce. The plain multiply-add path keeps to it too, and therefore a kernel
 is written once and handed either `TENSOR_CORES` or `MULTIPLY_ADD`.
+
+Put another way, lanes take turns at *runs* of one row and of two columns. A kernel that only multiplies and then calls
+`put` may choose longer `Runs` for the multiply-add path, and so read its operands in wider loads.
 """
 
 from __future__ import annotations
@@ -40,6 +43,17 @@ DEPTH_A_TURN = 4
 """The multiply-add path reads this much of the depth at a time: a 128-bit load of float32."""
 
 
+class Runs(NamedTuple):
+    """How many neighbouring rows and columns a lane holds: 1, 2 or 4."""
+
+    rows: int
+    columns: int
+
+
+MMA_RUNS = Runs(1, 2)
+LONGEST_RUN = 4
+
+
 def fragment_shape(rows: int, columns: int) -> tuple[int, int]:
     """A lane's share of a warp's matrix."""
     return rows // PATCH, columns // QUAD
@@ -63,6 +77,18 @@ def row_step(i):
 @device_function
 def column_step(j):
     return j // 2 * PATCH + j % 2
+
+
+@device_function
+def step_in_runs(index, run, lanes):
+    """`row_step` or `column_step`, where so many lanes take turns at runs of this length."""
+    return index // run * run * lanes + index % run
+
+
+@device_function
+def corner_in_runs(runs):
+    """`lane_row()` and `lane_column()`, for any runs."""
+    return lane_index() // QUAD * runs.rows, lane_index() % QUAD * runs.columns
 
 
 @device_function
@@ -98,14 +124,15 @@ def quad_max(value):
 
 
 @device_function
-def put(tile, fragment):
+def put(tile, fragment, runs):
     """The warp writes its matrix to the corner of a shared tile, rounded to the tile's dtype."""
-    corner = address_of(tile, lane_row(), lane_column())
+    row, column = corner_in_runs(runs)
+    corner = address_of(tile, row, column)
     for i in unrolled(fragment.shape[0]):
         for patch in unrolled(fragment.shape[1] // 2):
             pair = with_item(splat(fragment[i, 2 * patch], 2), 1, fragment[i, 2 * patch + 1])
-            address = corner + row_step(i) * tile.row_bytes + patch * PATCH * tile.column_bytes
-            store(shared_elements(tile.dtype, address), 0, pair)
+            down, across = step_in_runs(i, runs.rows, PATCH), step_in_runs(2 * patch, runs.columns, QUAD)
+            store(shared_elements(tile.dtype, corner + down * tile.row_bytes + across * tile.column_bytes), 0, pair)
 
 
 # Tensor cores: float16 and bfloat16, from sm_80.
@@ -175,47 +202,60 @@ def mma_fragment(totals, left, right, staging):
 
 
 @device_function
-def _read_rows(values, count, tile, address, rows_apart):
-    """values[:count] = the first elements of `count` rows that start at `address`, with the widest loads possible."""
+def _read_run(values, first, run, tile, address):
+    """values[first : first + run] = the first elements of the rows at `address`, with the widest loads possible."""
     if is_row_major(tile):
-        for row in unrolled(count):
-            run = load_pack(shared_elements(tile.dtype, address + row * rows_apart * tile.row_bytes), 0, DEPTH_A_TURN)
+        for row in unrolled(run):
+            pack = load_pack(shared_elements(tile.dtype, address + row * tile.row_bytes), 0, DEPTH_A_TURN)
             for depth in unrolled(DEPTH_A_TURN):
-                values[row, depth] = item(run, depth)
-    else:
-        for depth in unrolled(DEPTH_A_TURN):
-            column = shared_elements(tile.dtype, address + depth * tile.column_bytes)
-            if rows_apart == 1:
-                pair = load_pack(column, 0, 2)
-                values[0, depth], values[1, depth] = item(pair, 0), item(pair, 1)
-            else:
-                for row in unrolled(count):
-                    values[row, depth] = load(column, row * rows_apart)
+                values[first + row, depth] = item(pack, depth)
+        return
+    for depth in unrolled(DEPTH_A_TURN):
+        column = shared_elements(tile.dtype, address + depth * tile.column_bytes)
+        if run == 1:
+            values[first, depth] = load(column, 0)
+        elif run == 2:
+            pair = load_pack(column, 0, 2)
+            values[first, depth], values[first + 1, depth] = item(pair, 0), item(pair, 1)
+        else:
+            four = load_pack(column, 0, 4)
+            for row in unrolled(4):
+                values[first + row, depth] = item(four, row)
+
+
+@device_function
+def fma_in_runs(totals, left, right, runs):
+    """totals += left @ right, for shared tiles that are stored either way round."""
+    rows = cuda.local.array((MOST_ROWS, DEPTH_A_TURN), totals.dtype)
+    columns = cuda.local.array((LONGEST_RUN, DEPTH_A_TURN), totals.dtype)
+    row, column = corner_in_runs(runs)
+    left_address, right_address = address_of(left, row, 0), address_of(right, 0, column)
+    for _ in rolled(left.columns // DEPTH_A_TURN):
+        for run in unrolled(totals.shape[0] // runs.rows):
+            first = run * runs.rows
+            _read_run(rows, first, runs.rows, left, left_address + first * PATCH * left.row_bytes)
+        for run in unrolled(totals.shape[1] // runs.columns):
+            first = run * runs.columns
+            address = right_address + first * QUAD * right.column_bytes
+            _read_run(columns, 0, runs.columns, transposed(right, True), address)
+            for depth in unrolled(DEPTH_A_TURN):
+                for i in unrolled(totals.shape[0]):
+                    for j in unrolled(runs.columns):
+                        totals[i, first + j] += rows[i, depth] * columns[j, depth]
+        left_address += DEPTH_A_TURN * left.column_bytes
+        right_address += DEPTH_A_TURN * right.row_bytes
 
 
 @device_function
 def fma_tiles(totals, left, right):
-    """totals += left @ right, for shared tiles that are stored either way round."""
-    rows = cuda.local.array((MOST_ROWS, DEPTH_A_TURN), totals.dtype)
-    columns = cuda.local.array((2, DEPTH_A_TURN), totals.dtype)
-    left_address, right_address = address_of(left, lane_row(), 0), address_of(right, 0, lane_column())
-    for _ in rolled(left.columns // DEPTH_A_TURN):
-        _read_rows(rows, totals.shape[0], left, left_address, PATCH)
-        for patch in unrolled(totals.shape[1] // 2):
-            _read_rows(columns, 2, transposed(right, True), right_address + patch * PATCH * right.column_bytes, 1)
-            for depth in unrolled(DEPTH_A_TURN):
-                for i in unrolled(totals.shape[0]):
-                    totals[i, 2 * patch] += rows[i, depth] * columns[0, depth]
-                    totals[i, 2 * patch + 1] += rows[i, depth] * columns[1, depth]
-        left_address += DEPTH_A_TURN * left.column_bytes
-        right_address += DEPTH_A_TURN * right.row_bytes
+    fma_in_runs(totals, left, right, MMA_RUNS)
 
 
 @device_function
 def fma_fragment(totals, left, right, staging):
     """totals += left @ right, for a fragment `left`. A lane needs whole rows, so they pass through shared memory."""
     cuda.syncwarp()
-    put(staging, left)
+    put(staging, left, MMA_RUNS)
     cuda.syncwarp()
     fma_tiles(totals, staging, right)
 

@@ -15,7 +15,7 @@ from numba.cuda.extending import overload
 from numpy import float32, int32, int64, uint32, uint64
 
 from toolkit.devices import ptx
-from toolkit.devices.fragments import PATCH, QUAD, column_step, lane_column, lane_row, put, row_step
+from toolkit.devices.fragments import MMA_RUNS, PATCH, QUAD, column_step, lane_column, lane_row, put, row_step
 from toolkit.devices.loops import rolled, unrolled
 from toolkit.devices.packs import like, load, load_pack, pack_sum, store
 from toolkit.devices.tiles import (
@@ -117,7 +117,7 @@ def write_rows(target, spent_tile, fragment, threads):
     """Write each warp's rows to global memory in whole lines, by way of a tile that only that warp has been reading."""
     rows, columns = fragment.shape[0] * PATCH, fragment.shape[1] * QUAD
     cuda.syncwarp()
-    put(rest_of(spent_tile, warp_index() * rows, 0), fragment)
+    put(rest_of(spent_tile, warp_index() * rows, 0), fragment, MMA_RUNS)
     cuda.syncthreads()
     write_back(target, window(spent_tile, 0, 0, spent_tile.rows, columns), threads)
 

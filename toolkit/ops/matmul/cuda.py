@@ -9,7 +9,20 @@ import numpy as np
 from numba import cuda
 
 from toolkit.devices import fragments, ptx
-from toolkit.devices.fragments import TENSOR_CORES, Multiplier, clear, column_step, lane_column, put
+from toolkit.devices.fragments import (
+    LONGEST_RUN,
+    MMA_RUNS,
+    QUAD,
+    TENSOR_CORES,
+    Multiplier,
+    Runs,
+    clear,
+    corner_in_runs,
+    fma_in_runs,
+    mma_tiles,
+    put,
+    step_in_runs,
+)
 from toolkit.devices.loops import rolled, unrolled
 from toolkit.devices.packs import load, store
 from toolkit.devices.tiles import (
@@ -74,9 +87,10 @@ def fetch_step(a_tile, b_tile, a_rows, b_columns, step, offset):
 
 
 @device_function
-def add_bias(totals, bias, batch, first_column):
+def add_bias(totals, bias, batch, first_column, runs):
+    corner = first_column + corner_in_runs(runs)[1]
     for j in unrolled(totals.shape[1]):
-        column = min(first_column + lane_column() + column_step(j), bias.shape[1] - 1)
+        column = min(corner + step_in_runs(j, runs.columns, QUAD), bias.shape[1] - 1)
         value = load(bias, batch * bias.shape[1] + column)
         for i in unrolled(totals.shape[0]):
             totals[i, j] += value
@@ -97,7 +111,10 @@ def matmul_kernel(
     WARP_ROWS, WARP_COLUMNS = ROWS // 2, COLUMNS // 2
     FRAGMENT = fragments.fragment_shape(WARP_ROWS, WARP_COLUMNS)
     IN_FLIGHT = STAGES - 2
-    multiply = multiplier.tiles
+    ON_TENSOR_CORES = multiplier is TENSOR_CORES
+    # An operand whose depth runs down its tile comes in wide loads only if a lane's rows or columns are neighbours.
+    WIDE_RUNS = Runs(LONGEST_RUN if transpose_a else 1, 2 if transpose_b else LONGEST_RUN)
+    RUNS = MMA_RUNS if ON_TENSOR_CORES else WIDE_RUNS
 
     @cuda.jit(lineinfo=True, launch_bounds=(BLOCK_THREADS, 2))
     def matmul(a, b, bias, out, depth, steps_a_split):
@@ -137,15 +154,18 @@ def matmul_kernel(
                 fetch_step(a_tile, b_tile, a_rows, b_columns, ahead, divide(ahead, STAGES)[1] * stage_bytes)
             ptx.commit_copies()
             offset = divide(step, STAGES)[1] * stage_bytes
-            multiply(totals, moved(left, offset), moved(right, offset))
+            if ON_TENSOR_CORES:
+                mma_tiles(totals, moved(left, offset), moved(right, offset))
+            else:
+                fma_in_runs(totals, moved(left, offset), moved(right, offset), RUNS)
 
         if bias.size > 0 and split == 0:
-            add_bias(totals, bias, batch, column + warp_column)
+            add_bias(totals, bias, batch, column + warp_column, RUNS)
 
         # Fragments are scattered, so the tile is put together in shared memory and leaves in whole lines.
         result = shared_tile(shared_start(), ROWS, COLUMNS, out)
         cuda.syncthreads()
-        put(rest_of(result, warp_row, warp_column), totals)
+        put(rest_of(result, warp_row, warp_column), totals, RUNS)
         cuda.syncthreads()
         write_back(rest_of(matrix_of(out, split * a.shape[0] + batch), row, column), result, BLOCK_THREADS)
 
