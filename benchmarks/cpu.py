@@ -3,6 +3,9 @@
 Each library has a process of its own, since their thread pools fight, and they take turns. Results are compared before
 anything is timed. A time is the least over all rounds and all of a library's formulations. On glibc the peers keep
 freed memory, as our pool does, so that they are not charged for page faults.
+
+A floor is a workload's bytes at the best copy rate of any library, or its FLOPs at the best matmul rate. That ceiling
+is timed in the same turns as the workload, because a shared machine's speed drifts.
 """
 
 from __future__ import annotations
@@ -18,7 +21,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
-from cpu_workloads import inputs
+from cpu_workloads import inputs, work
 
 KEEP_HEAP = (
     "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184:glibc.malloc.arena_max=1:glibc.malloc.hugetlb=1"
@@ -31,45 +34,47 @@ class Workload(NamedTuple):
     label: str
     target: float | None
     """How many times faster than the fastest peer we mean to be."""
+    least: work.Work | None
     compiles: bool = True
 
 
 WORKLOADS = {
-    "layer_norm": Workload("layer norm", 1.5),
-    "attention": Workload("causal attention", 3),
-    "block": Workload("attention block", 1.7),
-    "block_with_dropout": Workload("attention block, dropout 0.1", 2.3),
-    "mixture": Workload("MoE dispatch and combine; peers are given the routing", 1.5),
-    "routed_mixture": Workload("MoE dispatch and combine, with routing", None),
-    "dense_embedding": Workload("embedding, dense gradient", 2),
-    "sparse_embedding": Workload("embedding, merged sparse gradient", 1.3, compiles=False),
-    "gpt2": Workload("distilgpt2 AdamW step, batch 4 x 256", 1.5, compiles=False),
-    "matmul": Workload("ceiling: matmul 2048 x 768 x 2304, forward only", None, compiles=False),
-    "copy": Workload("ceiling: a copy of 256 MiB", None, compiles=False),
+    "layer_norm": Workload("layer norm", 1.5, work.LAYER_NORM),
+    "attention": Workload("causal attention", 3, work.ATTENTION),
+    "block": Workload("attention block", 1.7, work.BLOCK),
+    "block_with_dropout": Workload("attention block, dropout 0.1", 2.3, work.BLOCK),
+    "mixture": Workload("MoE dispatch and combine; peers are given the routing", 1.5, work.MIXTURE),
+    "routed_mixture": Workload("MoE dispatch and combine, with routing", None, work.MIXTURE),
+    "dense_embedding": Workload("embedding, dense gradient", 2, work.DENSE_EMBEDDING),
+    "sparse_embedding": Workload("embedding, merged sparse gradient", 1.3, work.SPARSE_EMBEDDING, compiles=False),
+    "gpt2": Workload("distilgpt2 AdamW step, batch 4 x 256", 1.5, work.GPT2, compiles=False),
+    "matmul": Workload("ceiling: matmul 2048 x 768 x 2304, forward only", None, None, compiles=False),
+    "copy": Workload("ceiling: a copy of 256 MiB", None, None, compiles=False),
 }
-_steps: dict[str, Any] = {}  # in a worker: the formulations of the current workload
+_steps: dict[str, dict[str, Any]] = {}  # in a worker: the formulations of the current workload and of its ceiling
 
 
-def _prepare(library: str, workload: str) -> dict[str, list[np.ndarray]]:
+def _prepare(library: str, workload: str, is_ceiling: bool = False) -> dict[str, list[np.ndarray]]:
     """In a worker: build the steps, run each once, and return a sample of its results."""
     module: Any = importlib.import_module(f"cpu_workloads.{MODULES[library]}")
     if library == "compile":
         module.wrap = functools.partial(module.torch.compile, dynamic=False)
-    _steps.clear()
-    if library != "compile" or WORKLOADS[workload].compiles:
-        _steps.update(
-            module.block(inputs.DROPOUT) if workload == "block_with_dropout" else getattr(module, workload, dict)()
-        )
+    if not is_ceiling:
+        _steps.clear()
+    if library == "compile" and not WORKLOADS[workload].compiles:
+        return {}
+    steps = module.block(inputs.DROPOUT) if workload == "block_with_dropout" else getattr(module, workload, dict)()
+    _steps[workload] = steps
     return {
         name: [module.to_numpy(workload, value).ravel()[::SAMPLE_STRIDE].copy() for value in step()]
-        for name, step in _steps.items()
+        for name, step in steps.items()
     }
 
 
-def _least_seconds(budget: float) -> float:
+def _least_seconds(workload: str, budget: float) -> float:
     """In a worker: the best time of any formulation, each run for `budget` seconds."""
     times = []
-    for step in _steps.values():
+    for step in _steps[workload].values():
         end = time.perf_counter() + budget
         while (start := time.perf_counter()) < end:
             step()
@@ -93,23 +98,34 @@ def _check_agreement(workload: str, results: dict[str, dict[str, list[np.ndarray
 def _measure(workers: dict[str, ProcessPoolExecutor], workload: str, rounds: int, budget: float) -> str:
     results = {library: worker.submit(_prepare, library, workload).result() for library, worker in workers.items()}
     _check_agreement(workload, results)
-    best = {library: np.inf for library in workers if results[library]}
-    for library in list(best) * rounds:
-        best[library] = min(best[library], workers[library].submit(_least_seconds, budget).result())
-    peers = [seconds for library, seconds in best.items() if library != "ours"]
-    label, target, _ = WORKLOADS[workload]
-    ratio = min(peers, default=np.nan) / best["ours"]
-    verdict = "" if target is None else f"{target}x, {'met' if ratio >= target else 'missed'}"
-    times = [f"{1000 * best[library]:.1f}" if library in best else "" for library in workers]
-    return f"| {' | '.join([label, *times, f'{ratio:.2f}x', verdict])} |"
+    label, target, least, _ = WORKLOADS[workload]
+    turns = [(library, workload) for library in workers if results[library]]
+    if least:
+        ready = (
+            name for name, worker in workers.items() if worker.submit(_prepare, name, least.ceiling, True).result()
+        )
+        turns += [(library, least.ceiling) for library in ready]
+    best = dict.fromkeys(turns, np.inf)
+    for library, timed in turns * rounds:
+        seconds = workers[library].submit(_least_seconds, timed, budget).result()
+        best[library, timed] = min(best[library, timed], seconds)
+
+    times = {library: seconds for (library, timed), seconds in best.items() if timed == workload}
+    ratio = min((times[library] for library in times if library != "ours"), default=np.nan) / times["ours"]
+    cells = [f"{1000 * times[library]:.1f}" if library in times else "" for library in workers]
+    cells += [f"{ratio:.2f}x", "" if target is None else f"{target}x, {'met' if ratio >= target else 'missed'}"]
+    if least:
+        floor = least.share * min(seconds for (_, timed), seconds in best.items() if timed == least.ceiling)
+        cells.append(f"{times['ours'] / floor:.2f}x")
+    return f"| {' | '.join([label, *cells])} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", nargs="+", choices=list(MODULES)[1:], default=list(MODULES)[1:])
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=0.4, help="for each formulation in each round")
+    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--seconds", type=float, default=0.2, help="for each formulation in each round")
     options = parser.parse_args()
     for peer in options.peers:
         if not importlib.util.find_spec(MODULES[peer].removeprefix("with_")):
@@ -120,8 +136,8 @@ def main() -> None:
         workers[library] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         workers[library].submit(int).result()  # starts it now: ours before the allocator is changed, the peers after
         os.environ["GLIBC_TUNABLES"] = KEEP_HEAP
-    print(f"| workload, in ms | {' | '.join(workers)} | against the fastest peer | target |")
-    print("|---" + "|--:" * (len(workers) + 1) + "|---|")
+    print(f"| workload, in ms | {' | '.join(workers)} | against the fastest peer | target | over the floor |")
+    print("|---" + "|--:" * (len(workers) + 1) + "|---|--:|")
     for workload in options.only:
         print(_measure(workers, workload, options.rounds, options.seconds), flush=True)
 

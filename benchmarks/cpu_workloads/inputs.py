@@ -66,12 +66,15 @@ def mixture() -> Mixture:
     return Mixture(x, answers, gates, *grads, np.take_along_axis(gates, chosen, 1), slots, choices, is_filled)
 
 
-def embedding() -> list[np.ndarray]:
-    """The table, ids that follow Zipf's law, and the output's gradient."""
+def word_ids() -> np.ndarray:
+    """They follow Zipf's law."""
     generator, frequencies = np.random.default_rng(0), 1 / np.arange(1, VOCABULARY + 1)
-    ids = generator.permutation(VOCABULARY)[generator.choice(VOCABULARY, TOKENS, p=frequencies / frequencies.sum())]
+    return generator.permutation(VOCABULARY)[generator.choice(VOCABULARY, TOKENS, p=frequencies / frequencies.sum())]
+
+
+def embedding() -> list[np.ndarray]:
     table, out_grad = normal((VOCABULARY, WIDTH), (TOKENS, WIDTH))
-    return [table, ids, out_grad]
+    return [table, word_ids(), out_grad]
 
 
 def sequences() -> list[np.ndarray]:

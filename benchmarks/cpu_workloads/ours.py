@@ -103,5 +103,7 @@ def matmul():
 
 
 def copy():
-    source, target = tensors([np.ones(inputs.COPY_BYTES // 4, np.float32)] * 2)
-    return {"public": lambda: [target.copy_(source)]}
+    """A lookup of every row in order prefetches and writes past the caches, which can beat the C library's copy."""
+    rows = inputs.COPY_BYTES // 4096
+    source, target, ids = tensors([*[np.ones((rows, 1024), np.float32)] * 2, np.arange(rows)])
+    return {"public": lambda: [target.copy_(source)], "streamed": lambda: [tk.ops.embedding(ids, source)]}
