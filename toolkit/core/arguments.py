@@ -21,7 +21,7 @@ def check_dtype(name: str, value: Any, wanted: np.dtype | Sequence[np.dtype] = F
 
 def check_shape(name: str, value: Any, *wanted: int | str) -> None:
     """A string, such as "tokens", names an axis of any length."""
-    if value is None:
+    if value is None or value.shape == wanted:
         return
     pairs = zip(value.shape, wanted, strict=False)
     if len(value.shape) != len(wanted) or any(not isinstance(size, str) and got != size for got, size in pairs):

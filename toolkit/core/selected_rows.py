@@ -133,6 +133,8 @@ class SelectedRows:
     def placed_like(self, table: Tensor) -> SelectedRows:
         """The same matrix, placed as `table` is. Only the slots move."""
         check_shape("table", table, *self.shape)
+        if table.mesh is None and self._rows.mesh is None and self.mesh is None:
+            return self
         place, mesh = functions["place_gradient"], table.spec.mesh
 
         def moved(source: Tensor, spec: Spec) -> Tensor:
