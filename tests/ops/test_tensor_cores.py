@@ -89,11 +89,12 @@ def test_attention(case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("card", CARDS)
-@pytest.mark.parametrize("extras", [(), ("additive", 0.1)], ids=str)
+@pytest.mark.parametrize("rate", [0.0, 0.1])
+@pytest.mark.parametrize("kind", [None, "boolean", "additive"])
 @pytest.mark.parametrize("size", [32, 64, 128])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_attention_everywhere(card, dtype, size, extras):
-    assert_attention_is_lean(card, dtype, size, *extras)
+def test_attention_everywhere(card, dtype, size, kind, rate):
+    assert_attention_is_lean(card, dtype, size, kind, rate)
 
 
 @pytest.mark.slow
