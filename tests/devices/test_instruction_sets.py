@@ -1,4 +1,4 @@
-"""Matmul and attention choose their tiles by the target, so each kind of target gets a process of its own."""
+"""Kernels choose their vectors and tiles by the target, so each kind of target gets a process of its own."""
 
 import os
 import platform
@@ -18,9 +18,12 @@ if sys.argv[1] == "tiles":
     simd_types.VECTOR_BYTES, simd_types.REGISTERS = int(sys.argv[2]), 32
 assert simd_types.VECTOR_BYTES == int(sys.argv[2])
 import tests.conftest  # seeds hypothesis
-from tests.ops import test_attention, test_matmul
+from tests.ops import test_attention, test_embedding, test_layer_norm, test_matmul, test_moe_gate_dispatch
 test_matmul.test_any_product_on_cpu()
 test_attention.test_any_problem_on_cpu()
+test_layer_norm.test_random_shapes_on_the_cpu()
+test_embedding.test_any_sizes_match_the_reference("cpu")
+test_moe_gate_dispatch.test_any_sizes_match_the_reference("cpu")
 """
 
 

@@ -5,7 +5,9 @@ import pytest
 from numba import njit
 
 from toolkit.devices import simd
+from toolkit.devices.simd_lookahead import QUEUE_SIZE, expect_rows
 from toolkit.devices.simd_random import bits_to_mask, keep_bits
+from toolkit.devices.simd_tiles import multiply_panel
 from toolkit.devices.simd_types import register_file
 
 both_dtypes = pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -164,3 +166,20 @@ def test_keep_bits_follow_philox(dtype, threshold, row, first):
 )
 def test_width_follows_the_target(cpu_name, features, expected):
     assert register_file("x86_64-unknown-linux-gnu", cpu_name, features) == expected
+
+
+@njit
+def expect_and_multiply(memory, matrix, products):
+    queue, out = simd.pointer(memory, 1), simd.pointer(matrix, 0)
+    expect_rows(queue, out, matrix.shape[1], len(matrix), matrix.shape[1])
+    for _ in range(products):
+        multiply_panel(out, 0, out, 0, out, 0, 0, out, 0, 0, 1, queue)
+
+
+def test_the_lookahead_queue_drops_what_does_not_fit_and_empties():
+    memory, matrix = np.zeros(QUEUE_SIZE + 2, np.int64), np.zeros((3000, 128), np.float32)
+    before, *ring, taken, added, after = range(len(memory))
+    expect_and_multiply(memory, matrix, 0)
+    assert memory[ring].tolist() == [matrix.ctypes.data + 256 * piece for piece in range(len(ring))]
+    expect_and_multiply(memory, matrix, 2 * len(ring))
+    assert memory[[before, taken, added, after]].tolist() == [0, len(ring), len(ring), 0]
