@@ -80,7 +80,9 @@ def test_the_widest_head(device):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("size", [1, 33, 64, 100, 128, 129, 256])
-def test_every_dtype_and_head_size(device, dtype, size):
+def test_every_dtype_and_head_size(request, device, dtype, size):
+    if dtype == tk.float64 and size > 128:
+        request.applymarker(pytest.mark.may_spill)  # the promise of no spills ends at head size 128
     check(device, (1, 140, 150, 2, 1, size), dtype, make_mask("boolean", (140, 150)), "last", 0.1)
 
 

@@ -75,6 +75,13 @@ class Teams:
         """More rows spread the cost of a block's parameters; fewer give a small input more blocks."""
         return max(min(rows // ENOUGH_BLOCKS, most) // self.count, 1) * self.count
 
+    def launch_bounds(self, most_held_bytes: int = MOST_BYTES_A_THREAD) -> tuple[int, int]:
+        """Two blocks a multiprocessor, or one where a thread's share of a row is so large that two would spill.
+
+        Left to choose, the assembler may spill a little to fit in one more block.
+        """
+        return THREADS, 2 if self.held * np.dtype(self.compute).itemsize <= most_held_bytes else 1
+
     def scratch(self, ctx: Any, blocks: int, arrays: int = 1) -> Any:
         """Where each block holds `arrays` rows, or None if they fit in registers."""
         return None if self.in_registers else ctx.empty((blocks, arrays, self.capacity), self.compute)

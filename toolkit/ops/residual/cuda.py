@@ -14,7 +14,7 @@ from toolkit.devices.arrays import flat
 from toolkit.devices.packs import keep_where, load, load_pack, store
 from toolkit.devices.philox import threshold
 from toolkit.devices.teams import Teams, teams_for
-from toolkit.devices.warp import THREADS, WARP, blocks_for, device_function, kept_bits, strided_offset, walk
+from toolkit.devices.warp import WARP, blocks_for, device_function, kept_bits, strided_offset, walk
 from toolkit.ops.dropout.rows import global_rows
 from toolkit.ops.layer_norm import cuda_steps as steps
 from toolkit.ops.layer_norm.cuda_steps import inverse_deviation
@@ -44,13 +44,13 @@ def _drop(pack, own_key, global_row, column, dropping):
 
 
 @functools.cache
-def _forward_kernel(teams: Teams) -> Any:
+def _forward_kernel(teams: Teams, has_norm: bool) -> Any:
     width, slots, held, staged, compute = teams.width, teams.slots, teams.held, teams.staged, teams.compute
     loop, locate, rows_of_team = teams.loop, teams.locate, teams.rows_of_team
     stage, parameter, write_row = teams.stage, teams.parameter, teams.write_row
     centre, write_normalised = steps.centring(teams), steps.normalising(teams)
 
-    @cuda.jit(launch_bounds=(THREADS, 2))  # left to choose, the assembler spills to fit more blocks
+    @cuda.jit(launch_bounds=teams.launch_bounds(128 if has_norm else 112))  # limits found by assembling every layout
     def bias_dropout_residual(x, bias, residual, key, scale, shift, out, summed, mean, variance, scratch, settings):
         """One team a row: summed = residual + dropout(x + bias), and out = layer_norm(summed) or summed itself."""
         rows, columns, rows_a_block, epsilon, dropping = settings
@@ -92,13 +92,13 @@ def _forward_kernel(teams: Teams) -> Any:
 
 
 @functools.cache
-def _backward_kernel(teams: Teams) -> Any:
+def _backward_kernel(teams: Teams, has_norm: bool) -> Any:
     width, slots, held, staged, compute = teams.width, teams.slots, teams.held, teams.staged, teams.compute
     loop, locate, rows_of_team, stage = teams.loop, teams.locate, teams.rows_of_team, teams.stage
     read_row, project, exchanged = teams.read_row, steps.projecting(teams), steps.exchange_length(teams)
     clear, add_to, write_sums = steps.column_sums(teams)
 
-    @cuda.jit(launch_bounds=THREADS)
+    @cuda.jit(launch_bounds=teams.launch_bounds(48 if has_norm else 112))
     def bias_dropout_residual_backward(
         out_grad, key, scale, summed, mean, variance, x_grad, summed_grad, bias_blocks, scale_blocks, shift_blocks,
         scratch, settings,
@@ -161,7 +161,8 @@ def _lay_out(
 
 def forward(ctx: Context, x: Any, *others: Any, **attrs: Any) -> None:
     teams, blocks, settings = _lay_out(ctx, x, steps.FORWARD_ROWS, **attrs)
-    ctx.launch(_forward_kernel(teams), blocks, teams.block, *flat(x, *others), teams.scratch(ctx, blocks), settings)
+    kernel = _forward_kernel(teams, attrs.get("epsilon") is not None)
+    ctx.launch(kernel, blocks, teams.block, *flat(x, *others), teams.scratch(ctx, blocks), settings)
 
 
 def backward(ctx: Context, *arrays: Any, **attrs: Any) -> None:
@@ -169,5 +170,6 @@ def backward(ctx: Context, *arrays: Any, **attrs: Any) -> None:
     out_grad, _, key, scale, _, summed, mean, variance, x_grad, bias_grad, summed_grad, *ln_grads = flat(*arrays)
     block_sums = steps.block_sums_for(ctx, teams, blocks, bias_grad, *ln_grads)
     args = (out_grad, key, scale, summed, mean, variance, x_grad, summed_grad, *block_sums)
-    ctx.launch(_backward_kernel(teams), blocks, teams.block, *args, teams.scratch(ctx, blocks, 5), settings)
+    kernel = _backward_kernel(teams, summed is not None)
+    ctx.launch(kernel, blocks, teams.block, *args, teams.scratch(ctx, blocks, 5), settings)
     steps.finish_sums(ctx, block_sums, bias_grad, *ln_grads)

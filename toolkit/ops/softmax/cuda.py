@@ -12,7 +12,7 @@ from toolkit.core.context import Context
 from toolkit.devices.arrays import DeviceArray, flat
 from toolkit.devices.packs import load_pack, map_pack, maximum, pack_max, pack_sum, store
 from toolkit.devices.teams import Teams, teams_for
-from toolkit.devices.warp import THREADS, WARP, blocks_for
+from toolkit.devices.warp import WARP, blocks_for
 
 MOST_ROWS_A_BLOCK = 8
 
@@ -23,7 +23,7 @@ def _forward_kernel(teams: Teams) -> Any:
     loop, locate, rows_of_team, team_sum, team_max = teams.loop, teams.locate, teams.rows_of_team, teams.sum, teams.max
     lowest = np.finfo(compute).min
 
-    @cuda.jit(launch_bounds=THREADS)
+    @cuda.jit(launch_bounds=teams.launch_bounds())
     def softmax(x, out, scratch, rows, columns, rows_a_block):
         """One team a row, which it reads once: out = exp(x - largest) / sum(exp(x - largest))."""
         meeting = cuda.shared.array(WARP, compute)
@@ -61,7 +61,7 @@ def _backward_kernel(teams: Teams) -> Any:
     width, slots, held, compute = teams.width, teams.slots, teams.held, teams.compute
     loop, locate, rows_of_team, team_sum = teams.loop, teams.locate, teams.rows_of_team, teams.sum
 
-    @cuda.jit(launch_bounds=THREADS)
+    @cuda.jit(launch_bounds=teams.launch_bounds())
     def softmax_backward(out, out_grad, x_grad, scratch, rows, columns, rows_a_block):
         """One team a row: x_grad = out * (out_grad - sum(out * out_grad))."""
         meeting = cuda.shared.array(WARP, compute)
