@@ -1,11 +1,13 @@
 """float32 forward plus backward on `cpu`, against PyTorch, JAX and Paddle: ``python benchmarks/cpu.py``.
 
 Each library has a process of its own, since their thread pools fight, and they take turns. Results are compared before
-anything is timed. A time is the least over all rounds and all of a library's formulations. On glibc the peers keep
-freed memory, as our pool does, so that they are not charged for page faults.
+anything is timed. On glibc the peers keep freed memory, as our pool does, so that they are not charged for page faults.
 
-A floor is a workload's bytes at the best copy rate of any library, or its FLOPs at the best matmul rate. That ceiling
-is timed in the same turns as the workload, because a shared machine's speed drifts.
+In each round, a library's time is the least of all its formulations. A shared machine's speed can double for a moment,
+so ratios are taken within a round, against that round's fastest peer. The table gives medians over the rounds.
+
+A floor is a workload's bytes at the best copy rate of any library, or its FLOPs at the best matmul rate, in the same
+round.
 """
 
 from __future__ import annotations
@@ -105,18 +107,20 @@ def _measure(workers: dict[str, ProcessPoolExecutor], workload: str, rounds: int
             name for name, worker in workers.items() if worker.submit(_prepare, name, least.ceiling, True).result()
         )
         turns += [(library, least.ceiling) for library in ready]
-    best = dict.fromkeys(turns, np.inf)
-    for library, timed in turns * rounds:
-        seconds = workers[library].submit(_least_seconds, timed, budget).result()
-        best[library, timed] = min(best[library, timed], seconds)
+    seconds = np.array(
+        [[workers[name].submit(_least_seconds, timed, budget).result() for name, timed in turns] for _ in range(rounds)]
+    )
 
-    times = {library: seconds for (library, timed), seconds in best.items() if timed == workload}
-    ratio = min((times[library] for library in times if library != "ours"), default=np.nan) / times["ours"]
-    cells = [f"{1000 * times[library]:.1f}" if library in times else "" for library in workers]
-    cells += [f"{ratio:.2f}x", "" if target is None else f"{target}x, {'met' if ratio >= target else 'missed'}"]
+    times = {library: column for (library, timed), column in zip(turns, seconds.T, strict=True) if timed == workload}
+    peers = [column for library, column in times.items() if library != "ours"]
+    ratios = np.min(peers or [np.nan], axis=0) / times["ours"]
+    ratio = np.median(ratios)
+    cells = [f"{1000 * np.median(times[library]):.1f}" if library in times else "" for library in workers]
+    cells += [f"{ratio:.2f}x", f"{ratios.min():.2f} to {ratios.max():.2f}"]
+    cells += ["" if target is None else f"{target}x, {'met' if ratio >= target else 'missed'}"]
     if least:
-        floor = least.share * min(seconds for (_, timed), seconds in best.items() if timed == least.ceiling)
-        cells.append(f"{times['ours'] / floor:.2f}x")
+        floors = least.share * seconds[:, len(times) :].min(axis=1)
+        cells.append(f"{np.median(times['ours'] / floors):.2f}x")
     return f"| {' | '.join([label, *cells])} |"
 
 
@@ -124,7 +128,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", nargs="+", choices=list(MODULES)[1:], default=list(MODULES)[1:])
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--seconds", type=float, default=0.2, help="for each formulation in each round")
     options = parser.parse_args()
     for peer in options.peers:
@@ -136,8 +140,8 @@ def main() -> None:
         workers[library] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         workers[library].submit(int).result()  # starts it now: ours before the allocator is changed, the peers after
         os.environ["GLIBC_TUNABLES"] = KEEP_HEAP
-    print(f"| workload, in ms | {' | '.join(workers)} | against the fastest peer | target | over the floor |")
-    print("|---" + "|--:" * (len(workers) + 1) + "|---|--:|")
+    print(f"| workload, in ms | {' | '.join(workers)} | against the fastest peer | range | target | over the floor |")
+    print("|---" + "|--:" * (len(workers) + 2) + "|---|--:|")
     for workload in options.only:
         print(_measure(workers, workload, options.rounds, options.seconds), flush=True)
 
