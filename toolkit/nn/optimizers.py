@@ -165,6 +165,5 @@ def _scalable_gradient(parameter: Tensor) -> Tensor:
     """The tensor to scale in place. A `SelectedRows` may share its memory, so the parameter gets a copy of its own."""
     if not isinstance(parameter.grad, SelectedRows):
         return parameter.grad
-    merged = parameter.grad.merge()
-    parameter.grad = merged._with(_value=merged._value.clone())
+    parameter.grad = parameter.grad._with(_is_merged=False).merge()  # a new merge also zeroes the empty slots
     return parameter.grad._value
