@@ -53,14 +53,16 @@ def measure(function: Callable[..., tk.Tensor], *leaves: tk.Tensor) -> np.ndarra
             each.grad = None
 
     start = pool.peak_bytes = pool.bytes_in_use
-    return np.array([min(timeit.repeat(step, number=1, repeat=5)), pool.peak_bytes - start])
+    # Both sizes run for a second or more. The best of a few short steps would be luckier than a long step can be.
+    count = max(3, round(1 / min(timeit.repeat(step, number=1, repeat=2))))
+    return np.array([timeit.timeit(step, number=count) / count, pool.peak_bytes - start])
 
 
 if __name__ == "__main__":
     print("| what grows | from | to | work | time | memory |\n|---|--:|--:|--:|--:|--:|")
     for label, work, sizes, make in CASES:
-        small, large = (measure(*make(size)) for size in sizes)
-        seconds, memory = large / small
+        small, large = map(make, sizes)
+        seconds, memory = np.median([measure(*large) / measure(*small) for _ in range(3)], axis=0)
         print(f"| {label} | {sizes[0]:,} | {sizes[1]:,} | {work}x | {seconds:.1f}x | {memory:.1f}x |", flush=True)
     start_up = min(
         timeit.repeat(lambda: subprocess.run([sys.executable, "-c", "import toolkit"], check=True), number=1)
