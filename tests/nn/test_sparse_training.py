@@ -146,30 +146,3 @@ def test_clipping_without_gradients_or_with_bad_arguments():
         clip_grad_norm_([], -1)
     with pytest.raises(TypeError, match="parameters: got ndarray"):
         clip_grad_norm_([TABLE], 1)
-
-
-@every_optimizer
-@pytest.mark.parametrize("mesh", [None, MESH], ids=["alone", "mesh"])
-@pytest.mark.parametrize("dtype", [tk.float32, tk.bfloat16], ids=str)
-@pytest.mark.parametrize("clips", [False, True])
-def test_what_unwritten_slots_hold_reaches_no_result(monkeypatch, make, mesh, dtype, clips):
-    def results():
-        start = normal(12, 6, dtype=dtype)
-        table = tk.shard(start, mesh, [tk.Shard(0), tk.Shard(1)], "cpu") if mesh else tk.tensor(start, device="cpu")
-        out = embedding([4, 1, 4, 4, 1], table.requires_grad_(), sparse=True)
-        out.backward(normal(5, 6, dtype=dtype))
-        grad = table.grad
-        found = [grad, grad.value, 2 * grad + grad, *grad.split([3, 9])]
-        found += [clip_grad_norm_([table], 0.5)] if clips else []
-        make([table]).step()
-        return [exact(each.numpy()) for each in (*found, table)]
-
-    def empty_with_nans(shape, dtype):
-        array = empty(shape, dtype)
-        array.reshape(-1).view(np.uint8)[:] = 0xFF
-        return array
-
-    clean, empty = results(), get_device("cpu").empty
-    monkeypatch.setattr(get_device("cpu"), "empty", empty_with_nans)
-    for poisoned, expected in zip(results(), clean, strict=True):
-        assert_close(poisoned, expected, tolerance=0)

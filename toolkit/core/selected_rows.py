@@ -34,9 +34,8 @@ def columns_only(spec: Spec, shape: tuple[int, ...]) -> Spec:
 class SelectedRows:
     """Stands for the [height, width] matrix that is zero but for ``value[i]`` added to row ``rows[i]``.
 
-    It has a fixed number of slots, so no shape depends on the data; a slot whose row is -1 is empty, whatever its
-    value. On a mesh every device holds all the slots, and the columns that it would hold of the matrix. It is never
-    changed in place.
+    It has a fixed number of slots, so no shape depends on the data; a slot whose row is -1 is empty. On a mesh every
+    device holds all the slots, and the columns that it would hold of the matrix. It is never changed in place.
     """
 
     __array_ufunc__ = None  # so that `array + rows` and `tensor + rows` are ours to answer

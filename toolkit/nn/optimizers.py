@@ -165,5 +165,6 @@ def _scalable_gradient(parameter: Tensor) -> Tensor:
     """The tensor to scale in place. A `SelectedRows` may share its memory, so the parameter gets a copy of its own."""
     if not isinstance(parameter.grad, SelectedRows):
         return parameter.grad
-    parameter.grad = parameter.grad._with(_is_merged=False).merge()  # a new merge also zeroes the empty slots
+    merged = parameter.grad.merge()
+    parameter.grad = merged._with(_value=merged._value.clone())
     return parameter.grad._value

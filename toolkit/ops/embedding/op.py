@@ -51,7 +51,7 @@ def _backward(call: Call, grad: Tensor) -> tuple[None, Tensor | SelectedRows]:
     table, padding_idx = call.table, call.attrs.get("padding_idx")
     if not call.attrs.get("sparse"):
         return None, embedding_grad_op(call.ids, table, grad, padding_idx=padding_idx)
-    rows, sums = merge_rows_op(call.ids, grad, height=table.shape[0], padding_idx=padding_idx, clears_spare=False)
+    rows, sums = merge_rows_op(call.ids, grad, height=table.shape[0], padding_idx=padding_idx)
     return None, SelectedRows(rows, sums, table.shape[0])._with(_is_merged=True).placed_like(table)
 
 

@@ -18,7 +18,6 @@ from toolkit.ops.sorting.cpu import sort_keys
 
 TERMS = 8
 """The rows that are read side by side and summed in a register."""
-SHARES = 4096
 _is_bad, _row_in = inline(is_bad), inline(row_in)
 
 
@@ -58,7 +57,7 @@ def mark_spans(starts, rows, keys, held):
 
 @inline
 def first_slot(starts, moves):
-    """The slot that is reached after reading or writing so many rows."""
+    """The slot that is reached after reading or writing so many rows. Threads share the moves, not the slots."""
     low, high = 0, starts.size - 1
     while low < high:
         middle = (low + high) // 2
@@ -88,11 +87,8 @@ def sum_span(out, slot, value, order, begin, end, streams):
 
 
 @kernel
-def sum_spans(start, stop, out, starts, value, order, clears_spare, streams):
-    """A task is one of SHARES equal parts of the rows to read and write."""
-    slots = len(out) if clears_spare else np.searchsorted(starts, starts[-1])
-    moves = slots + starts[-1]
-    for slot in range(first_slot(starts, moves * start // SHARES), first_slot(starts, moves * stop // SHARES)):
+def sum_spans(start, stop, out, starts, value, order, streams):
+    for slot in range(first_slot(starts, start), first_slot(starts, stop)):
         begin, end = starts[slot], starts[slot + 1]
         if end == begin:
             zero_row(out, slot, streams)
@@ -113,13 +109,7 @@ def widened(ctx: Context, array: np.ndarray) -> np.ndarray:
 
 
 def sum_by_id(
-    ctx: Context,
-    out: np.ndarray,
-    ids: np.ndarray,
-    value: np.ndarray,
-    section: Section,
-    rows: Any = None,
-    clears_spare: bool = True,
+    ctx: Context, out: np.ndarray, ids: np.ndarray, value: np.ndarray, section: Section, rows: Any = None
 ) -> None:
     """Add up the rows of `value` that have equal ids: into that row of `out` or, given `rows`, into its first slots."""
     # Ids that select nothing get a key past the last row, and so sort to the end.
@@ -129,8 +119,8 @@ def sum_by_id(
 
     value = widened(ctx, value).reshape(ids.size, out.shape[1])
     sums = out if out.dtype == value.dtype else ctx.empty(out.shape, value.dtype)
-    arguments = sums, starts, value, order, clears_spare, is_streamed(sums)
-    ctx.parallel(sum_spans, SHARES, *arguments, cost=out.size + value.size)
+    moves = len(out) + ids.size
+    ctx.parallel(sum_spans, moves, sums, starts, value, order, is_streamed(sums), cost=out.size + value.size)
     if sums is not out:
         convert(ctx, out, sums)
 
@@ -139,9 +129,8 @@ def select(ctx: Context, ids: np.ndarray, rows: np.ndarray, **attrs: Any) -> Non
     ctx.run(find_rows, ctx.errors, rows.reshape(-1), ids.reshape(-1), selected_section(**attrs), EMPTY)
 
 
-def merge(ctx: Context, *arrays: np.ndarray, clears_spare: bool = True, **attrs: Any) -> None:
-    ids, value, rows, sums = arrays
-    sum_by_id(ctx, sums, ids, value, selected_section(**attrs), rows, clears_spare)
+def merge(ctx: Context, ids: np.ndarray, value: np.ndarray, rows: np.ndarray, sums: np.ndarray, **attrs: Any) -> None:
+    sum_by_id(ctx, sums, ids, value, selected_section(**attrs), rows)
 
 
 def to_dense(ctx: Context, rows: np.ndarray, value: np.ndarray, dense: np.ndarray, **attrs: Any) -> None:

@@ -147,9 +147,9 @@ def select(ctx: Context, ids: DeviceArray, rows: DeviceArray, **attrs: Any) -> N
     ctx.launch(find_rows, blocks_for(ids.size), THREADS, ctx.errors, *args)
 
 
-def merge(ctx: Context, *arrays: DeviceArray, clears_spare: bool = True, **attrs: Any) -> None:
-    """These kernels always clear the spare slots."""
-    ids, value, rows, sums = arrays
+def merge(
+    ctx: Context, ids: DeviceArray, value: DeviceArray, rows: DeviceArray, sums: DeviceArray, **attrs: Any
+) -> None:
     sum_by_id(ctx, sums, ids, value, selected_section(**attrs), rows)
 
 

@@ -66,10 +66,7 @@ merge_rows_op = Op(
     integer_inputs=("ids",),
     **launchers(__name__, "merge"),
 )
-"""The distinct ids other than -1 and `padding_idx`, rising, with their sums.
-
-Spare slots hold -1, and zeros. With ``clears_spare=False`` their sums may hold anything, which saves writing them.
-"""
+"""The distinct ids other than -1 and `padding_idx`, rising, with their sums. Spare slots hold -1 and zeros."""
 rows_to_dense_op = Op(
     "rows_to_dense",
     inputs=("rows", "value"),
