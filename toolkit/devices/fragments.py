@@ -60,35 +60,35 @@ def fragment_shape(rows: int, columns: int) -> tuple[int, int]:
 
 
 @device_function
-def lane_row():
-    return lane_index() // QUAD
-
-
-@device_function
-def lane_column():
-    return lane_index() % QUAD * 2
-
-
-@device_function
-def row_step(i):
-    return i * PATCH
-
-
-@device_function
-def column_step(j):
-    return j // 2 * PATCH + j % 2
+def corner_in_runs(runs):
+    """The row and the column of a lane's first element."""
+    return lane_index() // QUAD * runs.rows, lane_index() % QUAD * runs.columns
 
 
 @device_function
 def step_in_runs(index, run, lanes):
-    """`row_step` or `column_step`, where so many lanes take turns at runs of this length."""
+    """How far an element lies from that corner, along an axis where so many lanes take turns at runs of this length."""
     return index // run * run * lanes + index % run
 
 
 @device_function
-def corner_in_runs(runs):
-    """`lane_row()` and `lane_column()`, for any runs."""
-    return lane_index() // QUAD * runs.rows, lane_index() % QUAD * runs.columns
+def lane_row():
+    return corner_in_runs(MMA_RUNS)[0]
+
+
+@device_function
+def lane_column():
+    return corner_in_runs(MMA_RUNS)[1]
+
+
+@device_function
+def row_step(i):
+    return step_in_runs(i, MMA_RUNS.rows, PATCH)
+
+
+@device_function
+def column_step(j):
+    return step_in_runs(j, MMA_RUNS.columns, QUAD)
 
 
 @device_function
