@@ -148,6 +148,7 @@ def _kv_head_backward(problem, task, stop, inputs, saved, grads, masks, dropout_
             copy_transposed(target, problem.q_stride, pointer(q_sums, first * size), width, size, panel.length)
         is_clean &= not has_nan(q_sums, round_up(length, width) * size)
 
+    # Not `kv_start`, which needs a query head: a shard may have none, and must still clear these gradients.
     batch, kv_head = divmod(task, problem.kv_heads)
     for feature in range(0, size, width):
         corner, filled = batch * problem.keys * problem.kv_stride + kv_head * size + feature, min(width, size - feature)
