@@ -18,7 +18,7 @@ with _interrupts.deferred():
     from toolkit.core.selected_rows import SelectedRows
     from toolkit.core.tape import no_grad
     from toolkit.core.tensor import Tensor
-    from toolkit.devices.dtypes import bfloat16, float16, float32, float64, int32, int64
+    from toolkit.dtypes import bfloat16, float16, float32, float64, int32, int64
     from toolkit.nn.checkpoints import load_checkpoint, save_checkpoint
     from toolkit.nn.tensor_files import load, save
     from toolkit.ops.matmul.einsum import einsum

@@ -16,7 +16,7 @@ from toolkit.core import registry
 from toolkit.core.apply import watcher
 from toolkit.core.tape import setting
 from toolkit.ops.attention.op import packed_attention
-from toolkit.ops.residual.op import bias_dropout_residual_op
+from toolkit.ops.norm.residual.op import bias_dropout_residual_op
 
 SHIPPED = dict(sorted(registry.ops.items()))
 MESHES = {"4": tk.Mesh({"a": 4}), "2x3": tk.Mesh({"a": 2, "b": 3}), "2x2x2": tk.Mesh({"a": 2, "b": 2, "c": 2})}

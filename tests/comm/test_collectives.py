@@ -10,8 +10,8 @@ import toolkit as tk
 from tests.comm.ranks import COMM, mesh_of_four
 from toolkit import Partial, Replicate, Shard
 from toolkit.comm import communicator
-from toolkit.devices.dtypes import DTYPES
 from toolkit.devices.threads import THREADS
+from toolkit.dtypes import DTYPES
 from toolkit.sharding import Spec
 
 CHOICES = [Replicate(), Shard(0), Shard(1), Partial()]

@@ -9,7 +9,7 @@ import pytest
 from toolkit.__main__ import main
 from toolkit.demo import agreement, run
 from toolkit.devices import device_problem
-from toolkit.ops.layer_norm.op import layer_norm_grad_op
+from toolkit.ops.norm.layer_norm.op import layer_norm_grad_op
 from toolkit.sharding import einsum_rule
 
 ROOT = Path(__file__).parents[2]

@@ -13,7 +13,7 @@ from tests.support import normal
 from toolkit import ops
 from toolkit.demo import training
 from toolkit.devices import device_problem
-from toolkit.ops.residual.op import bias_dropout_residual_op
+from toolkit.ops.norm.residual.op import bias_dropout_residual_op
 
 if device_problem("emulator") or not device_problem("cuda"):
     pytest.skip("needs NVIDIA's compiler and no GPU", allow_module_level=True)

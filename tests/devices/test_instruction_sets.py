@@ -7,14 +7,14 @@ import sys
 
 import pytest
 
-from toolkit.devices import simd_types
+from toolkit.simd import types as simd_types
 
 # LLVM splits vectors that are wider than the registers, so any processor can run the tiles of AVX-512 and NEON.
 SCRIPT = """
 import sys
-from toolkit.devices import simd_types
+from toolkit.simd import types as simd_types
 if sys.argv[1] == "tiles":
-    assert "toolkit.devices.simd" not in sys.modules
+    assert "toolkit.simd.vectors" not in sys.modules
     simd_types.VECTOR_BYTES, simd_types.REGISTERS = int(sys.argv[2]), 32
 assert simd_types.VECTOR_BYTES == int(sys.argv[2])
 import tests.conftest  # seeds hypothesis

@@ -44,7 +44,7 @@ import operator
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, overload, type_callable
-from toolkit.devices.cpu_jit import inline
+from toolkit.simd.jit import inline
 from counter_type import Counter
 
 STEP = 1
@@ -84,7 +84,7 @@ class Model(models.PrimitiveModel):
 """
 KERNEL = """
 import library
-from toolkit.devices.cpu_jit import kernel
+from toolkit.simd.jit import kernel
 
 @kernel
 def total(x):

@@ -19,7 +19,7 @@ def stop_in_lock(file, function, skipped):
 """
 LOCKS = {"numba": ("compiler_lock.py", "acquire", 5), "llvm": ("ffi.py", "__enter__", 0)}
 CPU_KERNEL = """
-from toolkit.devices.cpu_jit import kernel
+from toolkit.simd.jit import kernel
 cpu, out = tk.devices.get_device("cpu"), np.zeros(2)
 
 @kernel

@@ -3,7 +3,7 @@ import pytest
 
 import toolkit as tk
 from tests.support import FLOATS, assert_matches_reference, assert_sharding_changes_nothing, normal
-from toolkit.devices.philox import philox, threshold
+from toolkit.philox import philox, threshold
 
 
 def reference_mask(shape, rate, seed, call=0):

@@ -12,7 +12,7 @@ import toolkit as tk
 from tests.ops.everyday_cases import CASES, EQUATIONS
 from tests.program.models import assert_same
 from tests.support import assert_sharding_changes_nothing, every_placement, leaves, values_and_gradients
-from toolkit.devices.dtypes import DTYPES
+from toolkit.dtypes import DTYPES
 
 MESH = tk.Mesh({"a": 2, "b": 3})
 IN_NUMPY = {

@@ -9,7 +9,7 @@ from tests.bounded import Bounded
 from tests.ops.references import layer_norm
 from tests.support import FLOATS, assert_close, assert_matches_reference, assert_sharding_changes_nothing, normal
 from toolkit.ops.dropout.op import dropout_op
-from toolkit.ops.residual.op import bias_dropout_residual_grad_op, bias_dropout_residual_op
+from toolkit.ops.norm.residual.op import bias_dropout_residual_grad_op, bias_dropout_residual_op
 
 KEY = np.array([7, 3])
 EVERYTHING = ("bias", "residual", "key", "ln_scale", "ln_bias")

@@ -7,8 +7,8 @@ import pytest
 
 from tests.ops import test_layer_norm, test_residual, test_softmax
 from tests.support import FLOATS
-from toolkit.devices.teams import MOST_SLOTS
-from toolkit.devices.warp import THREADS, WARP
+from toolkit.kernel.rows import MOST_SLOTS
+from toolkit.kernel.warp import THREADS, WARP
 
 CHECKS = {
     "layer_norm": test_layer_norm.check,

@@ -12,8 +12,8 @@ from tests.ops.test_matmul import TRANSPOSES, check_product
 from tests.support import FLOATS, assert_close, leaves, values_and_gradients
 from toolkit import emulator
 from toolkit.devices import device_problem
-from toolkit.devices.tiles import shared_memory_budget
 from toolkit.jit.target import emulated_target
+from toolkit.kernel.tiles import shared_memory_budget
 from toolkit.ops.attention.cuda import choose_tiling
 
 pytestmark = [

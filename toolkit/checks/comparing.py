@@ -14,7 +14,7 @@ from toolkit.checks.subject import Arrays
 from toolkit.core.apply import watcher
 from toolkit.core.planning import Plan
 from toolkit.core.tape import setting
-from toolkit.devices.dtypes import FLOATS, HALVES, bfloat16, float16, float32, float64
+from toolkit.dtypes import FLOATS, HALVES, bfloat16, float16, float32, float64
 from toolkit.sharding import Replicate
 
 # Relative to each element: two last places of 16 bits, and in the others room for a long sum in another order.

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from toolkit.checks.comparing import epsilon, magnitude, underflow
-from toolkit.devices.dtypes import HALVES, bfloat16, float16, float32, float64
+from toolkit.dtypes import HALVES, bfloat16, float16, float32, float64
 
 # The first step to try, as a share of the direction, and the ratio of one rung to the next. Whole ratios would let
 # the roundings of neighbouring rungs agree.

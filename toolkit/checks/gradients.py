@@ -16,7 +16,7 @@ from toolkit.checks.subject import Arrays, Cuts, Subject, output_gradients, shor
 from toolkit.core.arguments import check_integer
 from toolkit.core.creation import tensor
 from toolkit.core.tape import no_grad
-from toolkit.devices.dtypes import FLOATS, HALVES, bfloat16, float16, float32, float64
+from toolkit.dtypes import FLOATS, HALVES, bfloat16, float16, float32, float64
 
 # Relative to each slope. The uncertainty of the differences, and the backward's own rounding, come on top.
 _TOLERANCES = {float64: 1e-6, float32: 2e-3, float16: 1e-2, bfloat16: 3e-2}

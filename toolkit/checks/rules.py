@@ -24,7 +24,7 @@ from toolkit.core.op import TensorType
 from toolkit.core.planning import ask_rule
 from toolkit.core.tape import setting
 from toolkit.core.tensor import Tensor
-from toolkit.devices.dtypes import FLOATS, HALVES, float32
+from toolkit.dtypes import FLOATS, HALVES, float32
 from toolkit.sharding import Mesh, Replicate, Spec
 from toolkit.sharding.result import RuleResult
 from toolkit.sharding.spec import replicated

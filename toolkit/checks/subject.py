@@ -20,7 +20,7 @@ from toolkit.core.selected_rows import SelectedRows
 from toolkit.core.tape import grad_enabled, propagate, setting
 from toolkit.core.tensor import Tensor
 from toolkit.devices import get_device
-from toolkit.devices.dtypes import FLOATS, INDICES, int64
+from toolkit.dtypes import FLOATS, INDICES, int64
 
 Arrays = dict[str, np.ndarray]
 Cuts = tuple[tuple[int, int], ...]

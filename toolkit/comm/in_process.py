@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from toolkit.comm.base import Communicator, overlap
 from toolkit.devices.arrays import Array, Window
 from toolkit.devices.base import Device
-from toolkit.devices.dtypes import HALVES, float32
+from toolkit.dtypes import HALVES, float32
 from toolkit.sharding import Mesh, Partial
 from toolkit.sharding.reshard import Step
 

@@ -12,7 +12,7 @@ from toolkit.comm.base import Communicator, overlap_slices
 from toolkit.comm.job import job
 from toolkit.devices.arrays import Array
 from toolkit.devices.base import Device
-from toolkit.devices.dtypes import HALVES, INDICES, float32, float64
+from toolkit.dtypes import HALVES, INDICES, float32, float64
 from toolkit.sharding import Mesh
 from toolkit.sharding.reshard import Step
 

@@ -21,7 +21,7 @@ from toolkit.core.tensor import Tensor
 from toolkit.devices.arrays import Array
 from toolkit.devices.graph import capturing
 
-_MOST_PLANS_AN_OP = 512
+_MAX_PLANS_PER_OP = 512
 watcher: ContextVar[Callable[..., None] | None] = ContextVar("watcher", default=None)
 """Called with the plan, inputs, attributes and local outputs of each op that runs. `check_rule` compares replicas."""
 
@@ -53,7 +53,7 @@ def plan_call(op: Op, inputs: Sequence[Tensor | None], attrs: dict[str, Any]) ->
     except TypeError:  # an attribute that cannot be hashed
         return make_plan(op, kinds, attrs, op.rule)
     if plan is None:
-        if len(op.plans) >= _MOST_PLANS_AN_OP:
+        if len(op.plans) >= _MAX_PLANS_PER_OP:
             op.plans.clear()
         plan = op.plans[key] = make_plan(op, kinds, attrs, op.rule)
     return plan

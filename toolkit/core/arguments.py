@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.devices.dtypes import FLOATS
+from toolkit.dtypes import FLOATS
 
 
 def check_dtype(name: str, value: Any, wanted: np.dtype | Sequence[np.dtype] = FLOATS) -> None:

@@ -18,7 +18,7 @@ from toolkit.core.tensor import Tensor
 from toolkit.devices import get_device
 from toolkit.devices.arrays import Array
 from toolkit.devices.base import Device
-from toolkit.devices.dtypes import DTYPES, FLOATS, as_dtype, float32, int32, int64
+from toolkit.dtypes import DTYPES, FLOATS, as_dtype, float32, int32, int64
 from toolkit.sharding import Mesh, Partial, Shard, Spec
 from toolkit.sharding.placements import Placement
 from toolkit.sharding.spec import replicated

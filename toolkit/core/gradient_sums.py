@@ -8,7 +8,7 @@ from typing import Any
 
 from toolkit.core.seams import functions
 from toolkit.core.tensor import RunningSum, Tensor
-from toolkit.devices.dtypes import HALVES, float32
+from toolkit.dtypes import HALVES, float32
 
 
 def added(held: Any, grad: Any) -> Any:

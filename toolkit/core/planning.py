@@ -14,7 +14,7 @@ from toolkit.comm.base import Communicator
 from toolkit.core.context import Context
 from toolkit.core.op import Op, TensorType
 from toolkit.devices.base import Device
-from toolkit.devices.dtypes import FLOATS
+from toolkit.dtypes import FLOATS
 from toolkit.sharding import Mesh, Replicate, Spec
 from toolkit.sharding.mesh import ONE_DEVICE
 from toolkit.sharding.result import RuleResult, explained

@@ -15,7 +15,7 @@ from toolkit.core.op import Op
 from toolkit.core.recording import recorder
 from toolkit.core.tape import setting
 from toolkit.core.tensor import Tensor
-from toolkit.devices.dtypes import int64
+from toolkit.dtypes import int64
 from toolkit.sharding import einsum_rule
 
 CALLS = "calls."

@@ -8,7 +8,7 @@ from typing import Any
 from toolkit.core import registry
 from toolkit.core.op import Op, TensorType
 from toolkit.core.planning import ask_rule
-from toolkit.devices.dtypes import float32, int32
+from toolkit.dtypes import float32, int32
 from toolkit.sharding import Spec
 from toolkit.sharding.rules import EinsumRule, RuleResult, mesh_of
 

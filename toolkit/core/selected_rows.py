@@ -15,7 +15,7 @@ from toolkit.core.creation import as_tensors, tensor
 from toolkit.core.reshard import place_gradient
 from toolkit.core.seams import functions
 from toolkit.core.tensor import Tensor
-from toolkit.devices.dtypes import INDICES, int64
+from toolkit.dtypes import INDICES, int64
 from toolkit.sharding import Mesh, Replicate, Shard, Spec
 from toolkit.sharding.placements import Placement
 from toolkit.sharding.spec import replicated

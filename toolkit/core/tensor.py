@@ -17,8 +17,8 @@ from toolkit.core.recording import recorder
 from toolkit.core.seams import functions
 from toolkit.devices.arrays import Array
 from toolkit.devices.base import Device
-from toolkit.devices.dtypes import FLOATS
 from toolkit.display import Displayable
+from toolkit.dtypes import FLOATS
 from toolkit.sharding import Mesh, Spec
 from toolkit.sharding.mesh import ONE_DEVICE
 from toolkit.sharding.placements import Placement

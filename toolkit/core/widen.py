@@ -9,7 +9,7 @@ import numpy as np
 
 from toolkit.core.context import Context
 from toolkit.core.op import Launcher
-from toolkit.devices.dtypes import HALVES, float32
+from toolkit.dtypes import HALVES, float32
 
 
 def _convert_range(start: int, stop: int, target: np.ndarray, source: np.ndarray) -> None:

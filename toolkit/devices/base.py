@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from toolkit.devices.arrays import Array, DeviceArray, Window, window
-from toolkit.devices.dtypes import int64
 from toolkit.devices.errors import RECORD_LENGTH, to_exception
 from toolkit.devices.graph import Calls, Graph, capturing, refuse_in_capture
 from toolkit.devices.pool import Pool
+from toolkit.dtypes import int64
 
 
 class Device(ABC):

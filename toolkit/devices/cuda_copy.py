@@ -12,8 +12,8 @@ from numba import cuda
 from numpy import uint32
 
 from toolkit.devices.arrays import DeviceArray, Window, merge_axes
-from toolkit.devices.packs import copy_pack, load_pack, maximum, pack_width, splat, store
-from toolkit.devices.warp import THREADS, blocks_for, strided_offset, thread_index, walk
+from toolkit.kernel.vectors import copy_vector, load_vector, maximum, splat, store, vector_width
+from toolkit.kernel.warp import THREADS, blocks_for, strided_offset, thread_index, walk
 
 Launch = Callable[..., None]
 _BITS = {1: np.uint8, 2: np.int16, 4: np.int32, 8: np.int64}
@@ -36,7 +36,7 @@ def fill(launch: Launch, array: DeviceArray, value: float) -> None:
     # Any element repeats evenly in 8 bytes, so all dtypes share the kernel that stores two such words.
     word = 8 if array.nbytes % 16 == 0 else array.dtype.itemsize
     words = array.reshape(-1).view(_BITS[word])
-    width = pack_width(words.size, words.dtype)
+    width = vector_width(words.size, words.dtype)
     launch(_fill_kernel(width), blocks_for(words.size // width), THREADS, words, pattern.view(_BITS[word])[0])
 
 
@@ -49,7 +49,7 @@ def _copy_kernel(width: int) -> Any:
         if index < count:
             target_offset = uint32(target_start + strided_offset(index, target_walk))
             source_offset = uint32(source_start + strided_offset(index, source_walk))
-            copy_pack(target, target_offset, source, source_offset, width)
+            copy_vector(target, target_offset, source, source_offset, width)
 
     return copy_strided
 
@@ -60,7 +60,7 @@ def copy(launch: Launch, target: Window, source: Window) -> None:
     width = 1
     if all(steps[-1] == 1 for steps in strides):
         aligned = math.gcd(shape[-1], target.offset, source.offset, *strides[0][:-1], *strides[1][:-1])
-        width = pack_width(aligned, dtype)
+        width = vector_width(aligned, dtype)
     shape = (*shape[:-1], shape[-1] // width)
     target_walk, source_walk = (walk(shape, (*steps[:-1], steps[-1] * width)) for steps in strides)
     count = math.prod(shape)
@@ -76,13 +76,13 @@ def _accumulate_kernel(width: int) -> Any:
         """One thread a pack."""
         first = thread_index() * width
         if first < target.size:
-            old, new = load_pack(target, first, width), load_pack(source, first, width)
+            old, new = load_vector(target, first, width), load_vector(source, first, width)
             store(target, first, old + new if adds else maximum(old, new))
 
     return accumulate_packs
 
 
 def accumulate(launch: Launch, target: DeviceArray, source: DeviceArray, reduce: str) -> None:
-    width = min(pack_width(target.size, each.dtype) for each in (target, source))
+    width = min(vector_width(target.size, each.dtype) for each in (target, source))
     arrays = (target.reshape(-1), source.reshape(-1))
     launch(_accumulate_kernel(width), blocks_for(target.size // width), THREADS, *arrays, reduce == "sum")

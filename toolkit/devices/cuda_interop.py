@@ -10,9 +10,9 @@ import numpy as np
 from toolkit.devices import dlpack
 from toolkit.devices.arrays import DeviceArray, Window, contiguous_strides
 from toolkit.devices.cuda_driver import check_pointer
-from toolkit.devices.dtypes import as_dtype, bfloat16
 from toolkit.devices.kernel_device import MOST_ELEMENTS
 from toolkit.devices.pool import ALIGNMENT
+from toolkit.dtypes import as_dtype, bfloat16
 
 _BFLOAT_TYPESTRS = ("<V2", "|V2")  # the interface has no name for bfloat16; PyTorch writes the first
 

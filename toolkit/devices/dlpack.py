@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.devices.dtypes import bfloat16
+from toolkit.dtypes import bfloat16
 
 CPU, CUDA = 1, 2
 _UNSIGNED, _BFLOAT = 1, 4

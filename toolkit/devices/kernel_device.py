@@ -11,8 +11,8 @@ import numpy as np
 from toolkit.devices import cuda_copy
 from toolkit.devices.arrays import DeviceArray, Window
 from toolkit.devices.base import Device
-from toolkit.devices.dtypes import bfloat16
 from toolkit.devices.graph import capturing
+from toolkit.dtypes import bfloat16
 from toolkit.jit.compile_errors import drop_frames
 from toolkit.jit.target import Target
 

@@ -12,9 +12,9 @@ from toolkit.core.creation import tensor
 from toolkit.core.selected_rows import SelectedRows
 from toolkit.core.tape import no_grad
 from toolkit.core.tensor import Tensor
-from toolkit.devices.dtypes import compute_dtype
+from toolkit.dtypes import compute_dtype
 from toolkit.ops.activations.op import sqrt
-from toolkit.ops.clip.op import clip_op, sum_of_squares_op
+from toolkit.ops.optim.clip.op import clip_op, sum_of_squares_op
 
 
 def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:

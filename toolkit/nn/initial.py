@@ -11,7 +11,7 @@ from toolkit.core.creation import from_pieces
 from toolkit.core.random import host_generator
 from toolkit.core.tensor import Tensor
 from toolkit.devices import get_device
-from toolkit.devices.dtypes import as_dtype, float32
+from toolkit.dtypes import as_dtype, float32
 from toolkit.sharding.spec import replicated
 
 

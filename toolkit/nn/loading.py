@@ -12,7 +12,7 @@ from toolkit.core.creation import host_values
 from toolkit.core.recording import recorder
 from toolkit.core.tape import no_grad
 from toolkit.core.tensor import Tensor
-from toolkit.devices.dtypes import FLOATS
+from toolkit.dtypes import FLOATS
 
 Writes = list[tuple[Tensor, Any]]
 

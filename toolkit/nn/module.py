@@ -15,7 +15,7 @@ from toolkit.core.creation import as_tensors, tensor
 from toolkit.core.reshard import move
 from toolkit.core.tape import no_grad, setting
 from toolkit.core.tensor import Tensor
-from toolkit.devices.dtypes import FLOATS
+from toolkit.dtypes import FLOATS
 from toolkit.nn.assignments import caller_has_read, is_set_by_method, running_call
 from toolkit.nn.hooks import Hook, HookHandle, call_with_hooks
 from toolkit.nn.loading import checked_writes, unmatched, write

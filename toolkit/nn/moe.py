@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from toolkit import ops
 from toolkit.core.arguments import check_integer, check_number
 from toolkit.core.tensor import Tensor
-from toolkit.devices.dtypes import compute_dtype
+from toolkit.dtypes import compute_dtype
 from toolkit.nn.initial import Initializer, check_sizes
 from toolkit.nn.module import Module, on_device_of
 from toolkit.ops.matmul.op import contract

@@ -10,13 +10,13 @@ from toolkit.core.creation import tensor
 from toolkit.core.recording import recorder
 from toolkit.core.tape import no_grad, setting
 from toolkit.core.tensor import Tensor
-from toolkit.devices.dtypes import HALVES, compute_dtype, float32, int64
+from toolkit.dtypes import HALVES, compute_dtype, float32, int64
 from toolkit.nn.loading import checked_writes, unmatched, write
 from toolkit.nn.ownership import count_replaced
 from toolkit.nn.param_groups import ParamGroup
 from toolkit.ops.memory.op import zeros_like
-from toolkit.ops.optimizers.op import adamw_op, count_step_op, sgd_op
-from toolkit.ops.sparse_optimizers.op import update
+from toolkit.ops.optim.dense.op import adamw_op, count_step_op, sgd_op
+from toolkit.ops.optim.sparse.op import update
 
 State = dict[str, Tensor]
 Parameters = Iterable[Tensor] | Iterable[Mapping[str, Any]]

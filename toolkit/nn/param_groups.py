@@ -12,7 +12,7 @@ from toolkit.core.arguments import check_number
 from toolkit.core.creation import tensor
 from toolkit.core.recording import recorder
 from toolkit.core.tensor import Tensor
-from toolkit.devices.dtypes import compute_dtype
+from toolkit.dtypes import compute_dtype
 
 
 def _betas(name: str, betas: Any) -> tuple[float, ...]:

@@ -1,22 +1,22 @@
 """The ops. Each has a folder: `op.py` (checks, shapes, gradient wiring), `rules.py`, `cuda.py` and `cpu.py`."""
 
 import toolkit.core.random
-import toolkit.ops.clip.op
 import toolkit.ops.methods
-import toolkit.ops.residual.op
-import toolkit.ops.sparse_optimizers.op  # noqa: F401  (importing an op registers it)
+import toolkit.ops.norm.residual.op
+import toolkit.ops.optim.clip.op
+import toolkit.ops.optim.sparse.op  # noqa: F401  (importing an op registers it)
 from toolkit.core import registry as _registry
 from toolkit.ops.activations.op import exp, gelu, log, relu, sqrt, tanh
+from toolkit.ops.attention.fused.op import fused_attention, fused_attention_grad
 from toolkit.ops.attention.op import attention
-from toolkit.ops.cross_entropy.op import cross_entropy
 from toolkit.ops.dropout.op import dropout
 from toolkit.ops.embedding.op import embedding, lookup_table, lookup_table_grad, lookup_table_sparse_grad
-from toolkit.ops.fused_attention.op import fused_attention, fused_attention_grad
-from toolkit.ops.layer_norm.op import fast_ln, fast_ln_grad, layer_norm, layer_norm_grad
+from toolkit.ops.loss.cross_entropy.op import cross_entropy
 from toolkit.ops.matmul.op import matmul
-from toolkit.ops.moe_aux_loss.op import moe_aux_loss
-from toolkit.ops.moe_combine.op import moe_combine
-from toolkit.ops.moe_gate_dispatch.op import moe_capacity, moe_gate_dispatch, moe_gate_dispatch_grad
+from toolkit.ops.moe.aux_loss.op import moe_aux_loss
+from toolkit.ops.moe.combine.op import moe_combine
+from toolkit.ops.moe.gate_dispatch.op import moe_capacity, moe_gate_dispatch, moe_gate_dispatch_grad
+from toolkit.ops.norm.layer_norm.op import fast_ln, fast_ln_grad, layer_norm, layer_norm_grad
 from toolkit.ops.softmax.op import softmax, softmax_grad
 from toolkit.ops.views.op import concatenate
 

@@ -9,11 +9,11 @@ from toolkit.core.seams import functions
 from toolkit.ops.activations import op as activations
 from toolkit.ops.arithmetic import op as arithmetic
 from toolkit.ops.embedding import op as embedding
+from toolkit.ops.embedding.selected_rows import op as selected_rows
 from toolkit.ops.matmul import op as matmul
 from toolkit.ops.memory import op as memory
+from toolkit.ops.optim.running_sum import op as running_sum
 from toolkit.ops.reduce import op as reduce
-from toolkit.ops.running_sum import op as running_sum
-from toolkit.ops.selected_rows import op as selected_rows
 from toolkit.ops.views import op as views
 from toolkit.ops.views import shapes
 

@@ -11,7 +11,7 @@ from toolkit.comm.ledger import table
 from toolkit.core.arguments import check_integer
 from toolkit.core.tensor import Tensor
 from toolkit.devices import get_device
-from toolkit.devices.dtypes import bfloat16, int32
+from toolkit.dtypes import bfloat16, int32
 from toolkit.nn.optimizers import AdamW
 from toolkit.nn.transformer import Transformer, TransformerConfig
 from toolkit.plans.hardware import Hardware, as_hardware

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from toolkit.core.arguments import check_integer, check_number
-from toolkit.devices.dtypes import HALVES
+from toolkit.dtypes import HALVES
 from toolkit.program.program import Step, present
 from toolkit.sharding import Mesh
 

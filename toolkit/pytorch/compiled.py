@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from toolkit.core.tape import no_grad
 from toolkit.core.tensor import Tensor
 from toolkit.devices import dlpack, get_device
-from toolkit.devices.dtypes import int64
+from toolkit.dtypes import int64
 from toolkit.program.trace import Trace
 from toolkit.program.trees import AnyArray, flatten, unflatten
 from toolkit.pytorch import results, shapes, traced

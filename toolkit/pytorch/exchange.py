@@ -11,7 +11,7 @@ from toolkit.core.tensor import Tensor, Version, clock
 from toolkit.devices import dlpack
 from toolkit.devices.arrays import Array
 from toolkit.devices.base import Device
-from toolkit.devices.dtypes import DTYPES
+from toolkit.dtypes import DTYPES
 from toolkit.pytorch.gpu import Gpu, gpu_of
 from toolkit.sharding.spec import replicated
 

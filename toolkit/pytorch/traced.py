@@ -14,7 +14,7 @@ from toolkit.core.tape import grad_enabled, setting
 from toolkit.core.tensor import Tensor
 from toolkit.devices import get_device
 from toolkit.devices.base import Device
-from toolkit.devices.dtypes import int64
+from toolkit.dtypes import int64
 from toolkit.ops.memory.op import full
 from toolkit.program.executor import executor_cache
 from toolkit.program.program import Program, Value

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from toolkit import interrupts
 from toolkit.core.arguments import check_integer, check_shape
 from toolkit.core.tensor import Tensor
-from toolkit.devices.dtypes import float32
+from toolkit.dtypes import float32
 from toolkit.jit.target import emulated_target
 from toolkit.ops.attention.op import causal_offset
 from toolkit.sharding import Spec

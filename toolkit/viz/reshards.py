@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from toolkit.core.tensor import Tensor
-from toolkit.devices.dtypes import as_dtype
+from toolkit.dtypes import as_dtype
 from toolkit.sharding import Spec
 from toolkit.sharding.placements import Placement
 from toolkit.sharding.reshard import Step, plan_reshard

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from toolkit.core.tensor import Tensor
-from toolkit.devices.dtypes import FLOATS
+from toolkit.dtypes import FLOATS
 from toolkit.sharding import Partial, Shard, Spec
 from toolkit.viz.blocks import MOST_SHEETS, View, block_keys, cuts, draw_held, draw_values, draw_whole
 from toolkit.viz.canvas import Box, Canvas, text_width

@@ -7,11 +7,11 @@ import numpy as np
 
 from toolkit.core.context import Context
 from toolkit.core.widen import in_float32
-from toolkit.devices import simd
 from toolkit.devices.arrays import flat
-from toolkit.devices.cpu_jit import inline, kernel
 from toolkit.ops.activations.cpu_gelu import vector_formula
 from toolkit.ops.activations.formulas import formula, formula_name
+from toolkit.simd import vectors as simd
+from toolkit.simd.jit import inline, kernel
 
 
 @functools.cache

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 from scipy.special import erfcx
 
-from toolkit.devices import simd
-from toolkit.devices.cpu_jit import inline
 from toolkit.ops.activations.formulas import CUBIC, FLAT_BEYOND, LINEAR, NORMAL_PEAK, ROOT_HALF
+from toolkit.simd import vectors as simd
+from toolkit.simd.jit import inline
 
 MIDDLE = 4.0
 DEGREES = {np.float32: 9, np.float64: 23}

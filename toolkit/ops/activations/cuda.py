@@ -9,9 +9,9 @@ from numpy import uint32
 
 from toolkit.core.context import Context
 from toolkit.devices.arrays import DeviceArray, flat
-from toolkit.devices.dtypes import compute_dtype
-from toolkit.devices.packs import load_pack, map_pack, pack_width, splat, store
-from toolkit.devices.warp import THREADS, blocks_for, device_function, thread_index
+from toolkit.dtypes import compute_dtype
+from toolkit.kernel.vectors import load_vector, map_vector, splat, store, vector_width
+from toolkit.kernel.warp import THREADS, blocks_for, device_function, thread_index
 from toolkit.ops.activations.formulas import formula, formula_name
 
 
@@ -23,19 +23,19 @@ def _kernel(name: str, compute: np.dtype, width: int) -> Any:
         """One thread a pack."""
         first = uint32(thread_index() * width)
         if first < x.size:
-            store(out, first, map_pack(function, load_pack(x, first, width), splat(exponent, width)))
+            store(out, first, map_vector(function, load_vector(x, first, width), splat(exponent, width)))
 
     def activation_backward(x, out_grad, x_grad, exponent):
         """One thread a pack."""
         first = uint32(thread_index() * width)
         if first < x.size:
-            values, grads = load_pack(x, first, width), load_pack(out_grad, first, width)
-            store(x_grad, first, map_pack(function, values, grads, splat(exponent, width)))
+            values, grads = load_vector(x, first, width), load_vector(out_grad, first, width)
+            store(x_grad, first, map_vector(function, values, grads, splat(exponent, width)))
 
     return cuda.jit(activation_backward if name.endswith("_grad") else activation)
 
 
 def activate(ctx: Context, x: DeviceArray, *others: Any, approximate: str = "none", exponent: float = 1.0) -> None:
-    compute, width = compute_dtype(x.dtype), pack_width(x.size, x.dtype)
+    compute, width = compute_dtype(x.dtype), vector_width(x.size, x.dtype)
     kernel = _kernel(formula_name(ctx.op.name, approximate), compute, width)
     ctx.launch(kernel, blocks_for(x.size // width), THREADS, *flat(x, *others), compute.type(exponent))

@@ -7,7 +7,7 @@ from toolkit.core.arguments import check_dtype, check_given, check_number, check
 from toolkit.core.creation import as_tensors
 from toolkit.core.op import Op, TensorType, launchers
 from toolkit.core.tensor import Tensor
-from toolkit.devices.dtypes import FLOATS, float32
+from toolkit.dtypes import FLOATS, float32
 from toolkit.ops.activations import rules
 
 

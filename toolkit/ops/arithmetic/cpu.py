@@ -6,8 +6,8 @@ import numpy as np
 
 from toolkit.core.context import Context
 from toolkit.core.widen import convert, in_float32
-from toolkit.devices.cpu_jit import inline, kernel
 from toolkit.ops.arithmetic.operations import ADD, CODES, DIVIDE, MULTIPLY, SUBTRACT, holds, operand_strides
+from toolkit.simd.jit import inline, kernel
 
 # A repeated operand is written out to a buffer of this many elements, which stays in the nearest cache.
 RUN = 1024

@@ -11,9 +11,9 @@ from numpy import int32, uint32
 
 from toolkit.core.context import Context
 from toolkit.devices.arrays import DeviceArray
-from toolkit.devices.dtypes import compute_dtype
-from toolkit.devices.packs import like, load, load_pack, map_pack, pack_width, splat, store
-from toolkit.devices.warp import THREADS, blocks_for, device_function, strided_offset, thread_index, walk
+from toolkit.dtypes import compute_dtype
+from toolkit.kernel.vectors import like, load, load_vector, map_vector, splat, store, vector_width
+from toolkit.kernel.warp import THREADS, blocks_for, device_function, strided_offset, thread_index, walk
 from toolkit.ops.arithmetic.operations import ADD, CODES, DIVIDE, MULTIPLY, SUBTRACT, holds, operand_strides
 
 _holds = device_function(holds)
@@ -35,7 +35,7 @@ def combine(operation, left, right, relation):
         return left * right
     if operation == DIVIDE:
         return left / right
-    return map_pack(_compare, relation, left, right)
+    return map_vector(_compare, relation, left, right)
 
 
 @functools.cache
@@ -43,7 +43,7 @@ def _binary_kernel(width: int) -> Any:
     @device_function
     def read(operand, index, axes, repeats):
         offset = strided_offset(index, axes)
-        return splat(load(operand, offset), width) if repeats else load_pack(operand, offset, width)
+        return splat(load(operand, offset), width) if repeats else load_vector(operand, offset, width)
 
     @cuda.jit
     def binary(out, operation, left, left_axes, left_repeats, right, right_axes, right_repeats):
@@ -58,7 +58,7 @@ def _binary_kernel(width: int) -> Any:
 
 def binary(ctx: Context, left: DeviceArray, right: DeviceArray, out: DeviceArray) -> None:
     shape, *strides = operand_strides(left, right, out)
-    width = pack_width(shape[-1], out.dtype)
+    width = vector_width(shape[-1], out.dtype)
     packs = (*shape[:-1], shape[-1] // width)
     operands: list[Any] = []
     for operand, steps in zip((left, right), strides, strict=True):
@@ -73,7 +73,7 @@ def _scalar_kernel(width: int) -> Any:
     def with_scalar(out, x, operation, scalar, scalar_first):
         first = uint32(thread_index() * width)
         if first < out.size:
-            left, right = load_pack(x, first, width), splat(scalar, width)
+            left, right = load_vector(x, first, width), splat(scalar, width)
             if scalar_first:
                 left, right = right, left
             store(out, first, combine(operation, left, right, splat(operation, width)))
@@ -84,7 +84,7 @@ def _scalar_kernel(width: int) -> Any:
 def with_scalar(
     ctx: Context, x: DeviceArray, out: DeviceArray, *, operation: str, scalar: float, scalar_first: bool = False
 ) -> None:
-    width = pack_width(x.size, x.dtype)
+    width = vector_width(x.size, x.dtype)
     args = (out.reshape(-1), x.reshape(-1), int32(CODES[operation]), compute_dtype(x.dtype).type(scalar), scalar_first)
     ctx.launch(_scalar_kernel(width), blocks_for(x.size // width), THREADS, *args)
 
@@ -95,11 +95,11 @@ def _cast_kernel(width: int) -> Any:
     def cast(out, x):
         first = uint32(thread_index() * width)
         if first < out.size:
-            store(out, first, load_pack(x, first, width))
+            store(out, first, load_vector(x, first, width))
 
     return cast
 
 
 def cast(ctx: Context, x: DeviceArray, out: DeviceArray, *, dtype: np.dtype) -> None:
-    width = pack_width(x.size, max(x.dtype, out.dtype, key=lambda each: each.itemsize))
+    width = vector_width(x.size, max(x.dtype, out.dtype, key=lambda each: each.itemsize))
     ctx.launch(_cast_kernel(width), blocks_for(x.size // width), THREADS, out.reshape(-1), x.reshape(-1))

@@ -13,7 +13,7 @@ from toolkit.core.creation import as_tensors
 from toolkit.core.op import Op, TensorType, launchers
 from toolkit.core.tape import no_grad
 from toolkit.core.tensor import Tensor
-from toolkit.devices.dtypes import FLOATS, HALVES, INDICES, as_dtype, boolean, float32, float64, int32, int64
+from toolkit.dtypes import FLOATS, HALVES, INDICES, as_dtype, boolean, float32, float64, int32, int64
 from toolkit.ops.arithmetic import rules
 from toolkit.ops.arithmetic.operations import RELATIONS
 from toolkit.ops.views.op import sum_to_shape

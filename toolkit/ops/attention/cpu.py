@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from toolkit.core.widen import in_float32
-from toolkit.devices.philox import threshold
 from toolkit.ops.attention.cpu_backward import attend_backward
 from toolkit.ops.attention.cpu_forward import attend
 from toolkit.ops.attention.cpu_tiles import ADDITIVE_MASK, BOOLEAN_MASK, NO_MASK, QUERY_BLOCK, Problem
+from toolkit.philox import threshold
 
 
 @in_float32

@@ -5,25 +5,6 @@ dV = P^T dO,   dS = P * (dO V^T - delta) / sqrt(size),   dQ = dS K,   dK = dS^T 
 
 import numpy as np
 
-from toolkit.devices import simd
-from toolkit.devices.cpu_jit import kernel
-from toolkit.devices.simd import pointer
-from toolkit.devices.simd_lookahead import QUEUE_SIZE
-from toolkit.devices.simd_random import bit_of_each
-from toolkit.devices.simd_tiles import (
-    CACHE_LINE,
-    TILE_ROWS,
-    aligned_start,
-    clear_rows,
-    copy_rows,
-    copy_transposed,
-    helper,
-    keep_compact,
-    multiply_panel,
-    pack_panels,
-    panel_width,
-    round_up,
-)
 from toolkit.ops.attention.cpu_tiles import (
     KEY_TILE,
     Problem,
@@ -42,6 +23,25 @@ from toolkit.ops.attention.cpu_tiles import (
     stats_start,
     visible_keys,
 )
+from toolkit.simd import vectors as simd
+from toolkit.simd.jit import kernel
+from toolkit.simd.lookahead import QUEUE_SIZE
+from toolkit.simd.random import bit_of_each
+from toolkit.simd.tiles import (
+    CACHE_LINE,
+    TILE_ROWS,
+    aligned_start,
+    clear_rows,
+    copy_rows,
+    copy_transposed,
+    helper,
+    keep_compact,
+    multiply_panel,
+    pack_panels,
+    panel_width,
+    round_up,
+)
+from toolkit.simd.vectors import pointer
 
 QUERY_BLOCK = 128  # smaller than the forward pass's, because five arrays of this many rows must stay in cache
 TILE_STRIDE = QUERY_BLOCK + 16  # not a power of two, which would put every row in the same cache sets

@@ -2,23 +2,6 @@
 
 import numpy as np
 
-from toolkit.devices import simd
-from toolkit.devices.cpu_jit import kernel
-from toolkit.devices.simd import pointer
-from toolkit.devices.simd_lookahead import QUEUE_SIZE
-from toolkit.devices.simd_random import bit_of_each
-from toolkit.devices.simd_tiles import (
-    CACHE_LINE,
-    aligned_start,
-    clear_rows,
-    copy_rows,
-    copy_transposed,
-    helper,
-    keep_compact,
-    multiply_panel,
-    panel_width,
-    round_up,
-)
 from toolkit.ops.attention.cpu_tiles import (
     KEY_TILE,
     QUERY_BLOCK,
@@ -38,6 +21,23 @@ from toolkit.ops.attention.cpu_tiles import (
     stats_start,
     visible_keys,
 )
+from toolkit.simd import vectors as simd
+from toolkit.simd.jit import kernel
+from toolkit.simd.lookahead import QUEUE_SIZE
+from toolkit.simd.random import bit_of_each
+from toolkit.simd.tiles import (
+    CACHE_LINE,
+    aligned_start,
+    clear_rows,
+    copy_rows,
+    copy_transposed,
+    helper,
+    keep_compact,
+    multiply_panel,
+    panel_width,
+    round_up,
+)
+from toolkit.simd.vectors import pointer
 
 
 @kernel

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from toolkit.devices import simd
-from toolkit.devices.simd import pointer
-from toolkit.devices.simd_lookahead import expect_rows
-from toolkit.devices.simd_random import keep_bits
-from toolkit.devices.simd_tiles import helper, keep_compact, multiply_panel, pack_panels, panel_width, round_up
+from toolkit.simd import vectors as simd
+from toolkit.simd.lookahead import expect_rows
+from toolkit.simd.random import keep_bits
+from toolkit.simd.tiles import helper, keep_compact, multiply_panel, pack_panels, panel_width, round_up
+from toolkit.simd.vectors import pointer
 
 KEY_TILE = 64  # one call of keep_bits covers a tile
 QUERY_BLOCK = 256  # queries that share each copy of a key tile

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.devices.fragments import QUAD, TENSOR_CORES, accumulator_for, multiplier_for
-from toolkit.devices.packs import pack_width
-from toolkit.devices.philox import threshold
-from toolkit.devices.tiles import row_pitch, shared_memory_budget, with_whole_chunks
-from toolkit.devices.warp import THREADS, WARP, blocks_for
 from toolkit.jit.target import Target
+from toolkit.kernel.fragments import QUAD, TENSOR_CORES, accumulator_for, multiplier_for
+from toolkit.kernel.tiles import row_pitch, shared_memory_budget, with_whole_chunks
+from toolkit.kernel.vectors import vector_width
+from toolkit.kernel.warp import THREADS, WARP, blocks_for
 from toolkit.ops.attention.cuda_backward import TERMS, key_value_kernel, query_kernel, terms_kernel
 from toolkit.ops.attention.cuda_forward import forward_kernel
 from toolkit.ops.attention.cuda_scores import Problem, Tiling
+from toolkit.philox import threshold
 
 # For each compiled head size: a warp's rows and the rows streamed in a step, forward and then backward, and the columns
 # of dK and dV in a block. They are as large as the assembler can keep in registers. Dropout holds a fragment's bits in
@@ -139,7 +139,7 @@ def _backward(
     size = out.shape[-1]
     launch = _launcher(ctx, out, is_backward=True, is_plain=mask is None and key is None)
     terms = ctx.empty((*stats.shape[:-1], TERMS), stats.dtype)
-    row_terms = terms_kernel(pack_width(size, out.dtype))
+    row_terms = terms_kernel(vector_width(size, out.dtype))
     ctx.launch(row_terms, blocks_for(out.size // size * QUAD), THREADS, out, out_grad, stats, terms)
     inputs = (*operands, mask, key, with_whole_chunks(ctx, out_grad), terms)
     launch(query_kernel, problem.heads, problem.queries, *inputs, grads[0], problem)

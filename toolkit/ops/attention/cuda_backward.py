@@ -14,8 +14,8 @@ from typing import Any
 
 from numba import cuda
 
-from toolkit.devices import ptx
-from toolkit.devices.fragments import (
+from toolkit.kernel import ptx
+from toolkit.kernel.fragments import (
     QUAD,
     Multiplier,
     clear,
@@ -27,9 +27,8 @@ from toolkit.devices.fragments import (
     row_step,
     scale,
 )
-from toolkit.devices.loops import rolled, unrolled
-from toolkit.devices.packs import item, like, load, load_pack, pack_sum, store
-from toolkit.devices.tiles import (
+from toolkit.kernel.loops import rolled, unrolled
+from toolkit.kernel.tiles import (
     address_of,
     bytes_of,
     end_of,
@@ -43,7 +42,8 @@ from toolkit.devices.tiles import (
     transposed,
     window,
 )
-from toolkit.devices.warp import WARP, device_function, divide, thread_index
+from toolkit.kernel.vectors import item, like, load, load_vector, store, vector_sum
+from toolkit.kernel.warp import WARP, device_function, divide, thread_index
 from toolkit.ops.attention.cuda_scores import (
     Place,
     Tiling,
@@ -77,7 +77,7 @@ def terms_kernel(width: int) -> Any:
         delta = like(stats, 0)
         for turn in rolled((size // width + QUAD - 1 - lane) // QUAD if is_inside else 0):
             first = row * size + (turn * QUAD + lane) * width
-            delta += pack_sum(load_pack(out, first, width) * load_pack(out_grad, first, width))
+            delta += vector_sum(load_vector(out, first, width) * load_vector(out_grad, first, width))
         delta = quad_sum(delta)
         if is_inside:
             token, head = divide(row, heads)
@@ -111,7 +111,7 @@ def softmax_backward(scores, grads, kept, terms_tile, problem, by_key):
         for j in unrolled(scores.shape[1]):
             corner = address_of(terms_tile, lane_column() if by_key else lane_row(), 0)
             address = corner + (column_step(j) if by_key else row_step(i)) * terms_tile.row_bytes
-            terms = load_pack(shared_elements(terms_tile.dtype, address), 0, TERMS)
+            terms = load_vector(shared_elements(terms_tile.dtype, address), 0, TERMS)
             largest, inverse, delta = item(terms, 0), item(terms, 1), item(terms, 2)
             scores[i, j] = exponential(scores[i, j] - largest) * inverse
             grads[i, j] = scores[i, j] * (if_kept(grads, i, j, kept) * problem.keep_scale - delta)

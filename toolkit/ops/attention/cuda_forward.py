@@ -8,8 +8,8 @@ from typing import Any
 
 from numba import cuda
 
-from toolkit.devices import ptx
-from toolkit.devices.fragments import (
+from toolkit.kernel import ptx
+from toolkit.kernel.fragments import (
     Multiplier,
     clear,
     fragment_shape,
@@ -20,10 +20,10 @@ from toolkit.devices.fragments import (
     row_step,
     scale_row,
 )
-from toolkit.devices.loops import rolled, unrolled
-from toolkit.devices.packs import like, store
-from toolkit.devices.tiles import bytes_of, end_of, fetch, moved, shared_start, shared_tile, transposed, window
-from toolkit.devices.warp import WARP, device_function, divide
+from toolkit.kernel.loops import rolled, unrolled
+from toolkit.kernel.tiles import bytes_of, end_of, fetch, moved, shared_start, shared_tile, transposed, window
+from toolkit.kernel.vectors import like, store
+from toolkit.kernel.warp import WARP, device_function, divide
 from toolkit.ops.attention.cuda_scores import (
     Place,
     Tiling,

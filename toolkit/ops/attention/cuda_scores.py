@@ -1,6 +1,6 @@
 """What the attention kernels share: where a head lies, and how products become scores and probabilities.
 
-A warp's scores are a fragment (see `toolkit.devices.fragments`). Its rows are queries, except in the kernel for the
+A warp's scores are a fragment (see `toolkit.kernel.fragments`). Its rows are queries, except in the kernel for the
 gradients of keys and values, which works on the transpose and says so with `by_key`.
 """
 
@@ -14,11 +14,10 @@ from numba.cuda import types
 from numba.cuda.extending import overload
 from numpy import float32, int32, int64, uint32, uint64
 
-from toolkit.devices import ptx
-from toolkit.devices.fragments import MMA_RUNS, PATCH, QUAD, column_step, lane_column, lane_row, put, row_step
-from toolkit.devices.loops import rolled, unrolled
-from toolkit.devices.packs import like, load, load_pack, pack_sum, store
-from toolkit.devices.tiles import (
+from toolkit.kernel import ptx
+from toolkit.kernel.fragments import MMA_RUNS, PATCH, QUAD, column_step, lane_column, lane_row, put, row_step
+from toolkit.kernel.loops import rolled, unrolled
+from toolkit.kernel.tiles import (
     address_of,
     bytes_of,
     fetch,
@@ -30,7 +29,8 @@ from toolkit.devices.tiles import (
     window,
     write_back,
 )
-from toolkit.devices.warp import FULL_WARP, device_function, divide, kept_bits, lane_index, warp_index
+from toolkit.kernel.vectors import like, load, load_vector, store, vector_sum
+from toolkit.kernel.warp import FULL_WARP, device_function, divide, kept_bits, lane_index, warp_index
 
 LOG2_E = float32(math.log2(math.e))
 SCANNED = 4
@@ -145,7 +145,7 @@ def zero_non_finite(tile, keys, threads):
     for turn in rolled((tile.rows * tile.columns // SCANNED + threads - 1) // threads):
         row, part = divide(turn * threads + cuda.threadIdx.x, tile.columns // SCANNED)
         run = shared_elements(tile.dtype, address_of(tile, row, part * SCANNED))
-        if row < tile.rows and pack_sum(load_pack(run, 0, SCANNED) * zero) != zero:
+        if row < tile.rows and vector_sum(load_vector(run, 0, SCANNED) * zero) != zero:
             for column in rolled(SCANNED):
                 if load(run, column) * zero != zero:
                     store(run, column, zero)

@@ -16,7 +16,7 @@ from toolkit.core.creation import as_tensors
 from toolkit.core.op import Op, TensorType, launchers
 from toolkit.core.random import draw_key
 from toolkit.core.tensor import Tensor
-from toolkit.devices.dtypes import FLOATS, boolean, compute_dtype, int64
+from toolkit.dtypes import FLOATS, boolean, compute_dtype, int64
 from toolkit.ops.attention import rules
 from toolkit.ops.dropout.op import upscale
 

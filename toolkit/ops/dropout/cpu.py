@@ -6,11 +6,11 @@ import numpy as np
 
 from toolkit.core.context import Context
 from toolkit.core.widen import in_float32
-from toolkit.devices import simd
-from toolkit.devices.cpu_jit import inline, kernel
-from toolkit.devices.philox import threshold
-from toolkit.devices.simd_random import bits_to_mask, keep_bits
 from toolkit.ops.dropout.rows import global_rows
+from toolkit.philox import threshold
+from toolkit.simd import vectors as simd
+from toolkit.simd.jit import inline, kernel
+from toolkit.simd.random import bits_to_mask, keep_bits
 
 BITS_A_DRAW = 64
 

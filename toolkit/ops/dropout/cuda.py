@@ -9,11 +9,11 @@ from numpy import uint32
 
 from toolkit.core.context import Context
 from toolkit.devices.arrays import DeviceArray
-from toolkit.devices.dtypes import compute_dtype
-from toolkit.devices.packs import keep_where, load_pack, pack_width, store
-from toolkit.devices.philox import threshold
-from toolkit.devices.warp import THREADS, blocks_for, divide, kept_bits, strided_offset, thread_index, walk
+from toolkit.dtypes import compute_dtype
+from toolkit.kernel.vectors import keep_where, load_vector, store, vector_width
+from toolkit.kernel.warp import THREADS, blocks_for, divide, kept_bits, strided_offset, thread_index, walk
 from toolkit.ops.dropout.rows import global_rows
+from toolkit.philox import threshold
 
 
 @functools.cache
@@ -25,7 +25,7 @@ def _kernel(width: int) -> Any:
         if first < x.size:
             row, column = divide(first, columns)
             kept = kept_bits(key, first_row + strided_offset(row, row_axes), first_column + column, limit)
-            store(out, first, keep_where(kept, load_pack(x, first, width) * keep_scale))
+            store(out, first, keep_where(kept, load_vector(x, first, width) * keep_scale))
 
     return dropout
 
@@ -34,7 +34,7 @@ def dropout(
     ctx: Context, x: DeviceArray, key: DeviceArray, out: DeviceArray, *, rate: float, keep_scale: float
 ) -> None:
     rows, columns = global_rows(ctx, "x", x.shape), math.prod(x.shape[-1:])
-    width = pack_width(math.gcd(columns, rows.first_column), x.dtype)
+    width = vector_width(math.gcd(columns, rows.first_column), x.dtype)
     place = (columns, rows.first, walk(rows.sizes, rows.strides), rows.first_column)
     args = (out.reshape(-1), x.reshape(-1), key, *place, threshold(rate), compute_dtype(x.dtype).type(keep_scale))
     ctx.launch(_kernel(width), blocks_for(x.size // width), THREADS, *args)

@@ -8,7 +8,7 @@ from toolkit.core.creation import as_tensors
 from toolkit.core.op import Op, TensorType, launchers
 from toolkit.core.random import draw_key
 from toolkit.core.tensor import Tensor
-from toolkit.devices.dtypes import int64
+from toolkit.dtypes import int64
 from toolkit.ops.dropout import rules
 
 MOST_ROWS = 2**31 - 1

@@ -6,12 +6,12 @@ import numpy as np
 
 from toolkit.core.context import Context
 from toolkit.core.selected_rows import EMPTY
-from toolkit.devices import simd
-from toolkit.devices.cpu_jit import kernel
-from toolkit.devices.dtypes import HALVES
-from toolkit.devices.simd_rows import copy_row, is_streamed, zero_row
-from toolkit.ops.selected_rows.cpu import checked_rows, sum_by_id
-from toolkit.ops.selected_rows.ids import shard_section
+from toolkit.dtypes import HALVES
+from toolkit.ops.embedding.selected_rows.cpu import checked_rows, sum_by_id
+from toolkit.ops.embedding.selected_rows.ids import shard_section
+from toolkit.simd import vectors as simd
+from toolkit.simd.jit import kernel
+from toolkit.simd.rows import copy_row, is_streamed, zero_row
 
 
 @kernel

@@ -9,10 +9,10 @@ from numpy import uint32
 from toolkit.core.context import Context
 from toolkit.core.selected_rows import EMPTY
 from toolkit.devices.arrays import DeviceArray
-from toolkit.devices.packs import copy_pack, like, load, pack_width, splat, store
-from toolkit.devices.warp import THREADS, blocks_for, divide, thread_index
-from toolkit.ops.selected_rows.cuda import checked_row, sum_by_id
-from toolkit.ops.selected_rows.ids import shard_section
+from toolkit.kernel.vectors import copy_vector, like, load, splat, store, vector_width
+from toolkit.kernel.warp import THREADS, blocks_for, divide, thread_index
+from toolkit.ops.embedding.selected_rows.cuda import checked_row, sum_by_id
+from toolkit.ops.embedding.selected_rows.ids import shard_section
 
 
 @functools.cache
@@ -29,13 +29,13 @@ def _lookup_kernel(width: int) -> Any:
         if row == EMPTY:
             store(out, first, splat(like(out, 0), width))
         else:
-            copy_pack(out, first, table, row * columns + column, width)
+            copy_vector(out, first, table, row * columns + column, width)
 
     return look_up
 
 
 def forward(ctx: Context, ids: DeviceArray, table: DeviceArray, out: DeviceArray, **attrs: Any) -> None:
-    width = pack_width(table.shape[1], table.dtype)
+    width = vector_width(table.shape[1], table.dtype)
     args = (out.reshape(-1), table, ids.reshape(-1), shard_section(ctx, "table", table, attrs.get("padding_idx")))
     ctx.launch(_lookup_kernel(width), blocks_for(out.size // width), THREADS, ctx.errors, *args)
 

@@ -11,9 +11,9 @@ from toolkit.core.op import Op, TensorType, launchers
 from toolkit.core.selected_rows import MOST_ROWS, SelectedRows
 from toolkit.core.tape import no_grad
 from toolkit.core.tensor import Tensor
-from toolkit.devices.dtypes import int64
+from toolkit.dtypes import int64
 from toolkit.ops.embedding import rules
-from toolkit.ops.selected_rows.op import check_ids, merge_rows_op, select_rows_op
+from toolkit.ops.embedding.selected_rows.op import check_ids, merge_rows_op, select_rows_op
 
 NO_PADDING = -1
 SERVER_ATTRIBUTES = (

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.devices import simd
-from toolkit.devices.cpu_jit import kernel
-from toolkit.devices.simd import pointer
-from toolkit.devices.simd_tiles import (
+from toolkit.devices.threads import THREADS
+from toolkit.simd import vectors as simd
+from toolkit.simd.jit import kernel
+from toolkit.simd.tiles import (
     CACHE_LINE,
     TILE_ROWS,
     aligned_start,
@@ -24,7 +24,7 @@ from toolkit.devices.simd_tiles import (
     panel_width,
     round_up,
 )
-from toolkit.devices.threads import THREADS
+from toolkit.simd.vectors import pointer
 
 DEPTH = 256  # a panel of b this deep stays in the first-level cache
 STRIP_ROWS = 16 * TILE_ROWS  # while a strip of a this tall stays in the second

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import cuda
 
-from toolkit.devices import fragments, ptx
-from toolkit.devices.fragments import (
+from toolkit.jit.target import Target
+from toolkit.kernel import fragments, ptx
+from toolkit.kernel.fragments import (
     LONGEST_RUN,
     MMA_RUNS,
     QUAD,
@@ -23,9 +24,8 @@ from toolkit.devices.fragments import (
     put,
     step_in_runs,
 )
-from toolkit.devices.loops import rolled, unrolled
-from toolkit.devices.packs import load, store
-from toolkit.devices.tiles import (
+from toolkit.kernel.loops import rolled, unrolled
+from toolkit.kernel.tiles import (
     bytes_of,
     end_of,
     fetch,
@@ -40,8 +40,8 @@ from toolkit.devices.tiles import (
     with_whole_chunks,
     write_back,
 )
-from toolkit.devices.warp import THREADS, WARP, blocks_for, device_function, divide, thread_index, warp_index
-from toolkit.jit.target import Target
+from toolkit.kernel.vectors import load, store
+from toolkit.kernel.warp import THREADS, WARP, blocks_for, device_function, divide, thread_index, warp_index
 
 BLOCK_THREADS = 4 * WARP
 TILE_ROWS_A_GROUP = 8

@@ -9,7 +9,7 @@ import numpy as np
 
 from toolkit.core.creation import as_tensors
 from toolkit.core.tensor import Tensor
-from toolkit.devices.dtypes import FLOATS
+from toolkit.dtypes import FLOATS
 from toolkit.ops.matmul.op import contract
 
 

@@ -12,7 +12,7 @@ from toolkit.core.arguments import check_integer, check_number
 from toolkit.core.creation import as_tensors, shard, tensor
 from toolkit.core.tensor import Tensor
 from toolkit.devices import get_device
-from toolkit.devices.dtypes import FLOATS, as_dtype, boolean, float32, int64
+from toolkit.dtypes import FLOATS, as_dtype, boolean, float32, int64
 from toolkit.ops.memory import op as memory
 from toolkit.sharding import Mesh, Replicate, Spec
 from toolkit.sharding.mesh import ONE_DEVICE

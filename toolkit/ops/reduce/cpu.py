@@ -6,8 +6,8 @@ import numpy as np
 
 from toolkit.core.context import Context
 from toolkit.core.widen import in_float32
-from toolkit.devices.cpu_jit import inline, kernel
 from toolkit.ops.reduce.stages import reduce_in_stages
+from toolkit.simd.jit import inline, kernel
 
 # Short chunks keep the rounding error of a sum low, and give the threads something to share.
 CHUNK_OF_A_ROW, CHUNK_OF_COLUMNS = 2048, 128

@@ -9,8 +9,8 @@ from numba import cuda
 
 from toolkit.core.context import Context
 from toolkit.devices.arrays import DeviceArray
-from toolkit.devices.packs import load_pack, maximum, pack_width, splat, store
-from toolkit.devices.warp import THREADS, WARP, blocks_for, device_function, divide
+from toolkit.kernel.vectors import load_vector, maximum, splat, store, vector_width
+from toolkit.kernel.warp import THREADS, WARP, blocks_for, device_function, divide
 from toolkit.ops.reduce.stages import reduce_in_stages
 
 THREADS_PER_MULTIPROCESSOR = 1024  # enough to keep the GPU's memory busy
@@ -46,7 +46,7 @@ def _stage_kernel(width: int, compute: Any) -> Any:
             row, chunk_index = divide(task, chunks)
             position, stop = chunk_index * chunk + cuda.threadIdx.y, min(length, (chunk_index + 1) * chunk)
             while position < stop:
-                total = _merge(takes_max, total, load_pack(x, (row * length + position) * inner + column, width))
+                total = _merge(takes_max, total, load_vector(x, (row * length + position) * inner + column, width))
                 position += cuda.blockDim.y
 
         slot = ((cuda.threadIdx.z * cuda.blockDim.y + cuda.threadIdx.y) * cuda.blockDim.x + cuda.threadIdx.x) * width
@@ -56,7 +56,7 @@ def _stage_kernel(width: int, compute: Any) -> Any:
                 store(totals, slot, total)
             cuda.syncthreads()
             if cuda.threadIdx.y < half:
-                total = _merge(takes_max, total, load_pack(totals, slot + half * cuda.blockDim.x * width, width))
+                total = _merge(takes_max, total, load_vector(totals, slot + half * cuda.blockDim.x * width, width))
             half >>= 1
         if is_inside and cuda.threadIdx.y == 0:
             store(out, task * inner + column, total / divisor)
@@ -89,7 +89,7 @@ def _run_stage(
     ctx: Context, x: DeviceArray, out: DeviceArray, chunk: int, takes_max: bool, neutral: Any, divisor: Any
 ) -> None:
     outer, length, inner = x.shape
-    width = pack_width(inner, x.dtype)
+    width = vector_width(inner, x.dtype)
     across = _power_of_two(inner // width, WARP)
     along = _power_of_two(min(chunk, length), THREADS // across)
     deep = min(THREADS // (across * along), 64)  # the hardware's limit on a block's z

@@ -10,7 +10,7 @@ from toolkit.core.op import Op, TensorType, launchers
 from toolkit.core.reshard import move
 from toolkit.core.tape import phase
 from toolkit.core.tensor import Tensor
-from toolkit.devices.dtypes import FLOATS, HALVES, INDICES, compute_dtype, float32, int32, int64
+from toolkit.dtypes import FLOATS, HALVES, INDICES, compute_dtype, float32, int32, int64
 from toolkit.ops.arithmetic.op import equal_op
 from toolkit.ops.reduce import rules
 from toolkit.ops.views.op import broadcast_op

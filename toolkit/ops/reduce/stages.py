@@ -15,7 +15,7 @@ import numpy as np
 
 from toolkit.core.context import Context
 from toolkit.devices.arrays import Array
-from toolkit.devices.dtypes import FLOATS, compute_dtype
+from toolkit.dtypes import FLOATS, compute_dtype
 
 
 def reduce_in_stages(

@@ -4,9 +4,9 @@ import numpy as np
 
 from toolkit.core.context import Context
 from toolkit.core.widen import in_float32
-from toolkit.devices import simd
 from toolkit.devices.arrays import flat
-from toolkit.devices.cpu_jit import inline, kernel
+from toolkit.simd import vectors as simd
+from toolkit.simd.jit import inline, kernel
 
 RUN = 1024
 """Long rows are summed in runs. In one running sum, the terms after a large one would each be rounded away."""

@@ -10,78 +10,78 @@ from numpy import uint32
 
 from toolkit.core.context import Context
 from toolkit.devices.arrays import DeviceArray, flat
-from toolkit.devices.packs import load_pack, map_pack, maximum, pack_max, pack_sum, store
-from toolkit.devices.teams import Teams, teams_for
-from toolkit.devices.warp import WARP, blocks_for
+from toolkit.kernel.rows import RowLayout, row_layout
+from toolkit.kernel.vectors import load_vector, map_vector, maximum, store, vector_max, vector_sum
+from toolkit.kernel.warp import WARP, blocks_for
 
-MOST_ROWS_A_BLOCK = 8
+MAX_ROWS_PER_BLOCK = 8
 
 
 @functools.cache
-def _forward_kernel(teams: Teams) -> Any:
+def _forward_kernel(teams: RowLayout) -> Any:
     width, slots, held, compute = teams.width, teams.slots, teams.held, teams.compute
     loop, locate, rows_of_team, team_sum, team_max = teams.loop, teams.locate, teams.rows_of_team, teams.sum, teams.max
     lowest = np.finfo(compute).min
 
     @cuda.jit(launch_bounds=teams.launch_bounds())
-    def softmax(x, out, scratch, rows, columns, rows_a_block):
+    def softmax(x, out, scratch, rows, columns, rows_per_block):
         """One team a row, which it reads once: out = exp(x - largest) / sum(exp(x - largest))."""
         meeting = cuda.shared.array(WARP, compute)
         values = cuda.local.array(held, compute, alignment=16) if scratch is None else scratch[cuda.blockIdx.x, 0]
-        row, stop, step = rows_of_team(rows, rows_a_block)
+        row, stop, step = rows_of_team(rows, rows_per_block)
         while row < stop:
             # The start is finite, so that a row of -inf subtracts no -inf from itself.
             first, largest, total = uint32(row * columns), lowest, compute(0)
             for slot in loop(slots):
                 column, place, is_inside = locate(slot, columns)
                 if is_inside:
-                    scores = load_pack(x, first + column, width)
+                    scores = load_vector(x, first + column, width)
                     store(values, place, scores)
-                    largest = maximum(largest, pack_max(scores))
+                    largest = maximum(largest, vector_max(scores))
             largest = team_max(largest, meeting)
             for slot in loop(slots):
                 column, place, is_inside = locate(slot, columns)
                 if is_inside:
-                    weights = map_pack(math.exp, load_pack(values, place, width) - largest)
+                    weights = map_vector(math.exp, load_vector(values, place, width) - largest)
                     store(values, place, weights)
-                    total += pack_sum(weights)
+                    total += vector_sum(weights)
             # The largest score alone adds 1, so only a row of -inf sums to less.
             share = compute(1) / maximum(team_sum(total, meeting), 1)
             for slot in loop(slots):
                 column, place, is_inside = locate(slot, columns)
                 if is_inside:
-                    store(out, first + column, load_pack(values, place, width) * share)
+                    store(out, first + column, load_vector(values, place, width) * share)
             row = uint32(row + step)
 
     return softmax
 
 
 @functools.cache
-def _backward_kernel(teams: Teams) -> Any:
+def _backward_kernel(teams: RowLayout) -> Any:
     width, slots, held, compute = teams.width, teams.slots, teams.held, teams.compute
     loop, locate, rows_of_team, team_sum = teams.loop, teams.locate, teams.rows_of_team, teams.sum
 
     @cuda.jit(launch_bounds=teams.launch_bounds())
-    def softmax_backward(out, out_grad, x_grad, scratch, rows, columns, rows_a_block):
+    def softmax_backward(out, out_grad, x_grad, scratch, rows, columns, rows_per_block):
         """One team a row: x_grad = out * (out_grad - sum(out * out_grad))."""
         meeting = cuda.shared.array(WARP, compute)
         own = cuda.local.array((2, held), compute, alignment=16) if scratch is None else scratch[cuda.blockIdx.x]
         weights, grads = own[0], own[1]
-        row, stop, step = rows_of_team(rows, rows_a_block)
+        row, stop, step = rows_of_team(rows, rows_per_block)
         while row < stop:
             first, expected = uint32(row * columns), compute(0)
             for slot in loop(slots):
                 column, place, is_inside = locate(slot, columns)
                 if is_inside:
-                    weight, grad = load_pack(out, first + column, width), load_pack(out_grad, first + column, width)
+                    weight, grad = load_vector(out, first + column, width), load_vector(out_grad, first + column, width)
                     store(weights, place, weight)
                     store(grads, place, grad)
-                    expected += pack_sum(weight * grad)
+                    expected += vector_sum(weight * grad)
             expected = team_sum(expected, meeting)
             for slot in loop(slots):
                 column, place, is_inside = locate(slot, columns)
                 if is_inside:
-                    weight, grad = load_pack(weights, place, width), load_pack(grads, place, width)
+                    weight, grad = load_vector(weights, place, width), load_vector(grads, place, width)
                     store(x_grad, first + column, weight * (grad - expected))
             row = uint32(row + step)
 
@@ -92,15 +92,15 @@ def _launch(ctx: Context, kernel_for: Any, *arrays: DeviceArray) -> None:
     """A team holds a row of each input."""
     *inputs, result = arrays
     rows, columns = math.prod(result.shape[:-1]), result.shape[-1]
-    teams = teams_for(columns, result.dtype)
-    rows_a_block = teams.rows_a_block(rows, MOST_ROWS_A_BLOCK)
-    blocks = blocks_for(rows, rows_a_block)
+    teams = row_layout(columns, result.dtype)
+    rows_per_block = teams.rows_per_block(rows, MAX_ROWS_PER_BLOCK)
+    blocks = blocks_for(rows, rows_per_block)
     args = (
         *flat(*arrays),
         teams.scratch(ctx, blocks, len(inputs)),
         uint32(rows),
         uint32(columns),
-        uint32(rows_a_block),
+        uint32(rows_per_block),
     )
     ctx.launch(kernel_for(teams), blocks, teams.block, *args)
 

@@ -3,7 +3,7 @@ from __future__ import annotations
 import numpy as np
 
 from toolkit.core.context import Context
-from toolkit.devices.cpu_jit import kernel
+from toolkit.simd.jit import kernel
 
 DIGIT_BITS = 11
 DIGIT_MASK = (1 << DIGIT_BITS) - 1

@@ -13,9 +13,9 @@ from numpy import int32, uint32
 
 from toolkit.core.context import Context
 from toolkit.devices.arrays import DeviceArray
-from toolkit.devices.loops import rolled
-from toolkit.devices.packs import load, store
-from toolkit.devices.warp import (
+from toolkit.kernel.loops import rolled
+from toolkit.kernel.vectors import load, store
+from toolkit.kernel.warp import (
     FULL_WARP,
     THREADS,
     WARP,

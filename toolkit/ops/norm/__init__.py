@@ -1,0 +1,1 @@
+"""Layer norm, alone and fused with the residual sum."""

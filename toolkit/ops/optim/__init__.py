@@ -1,0 +1,1 @@
+"""Optimizer steps, gradient clipping and gradient sums."""

@@ -1,0 +1,1 @@
+"""What `cpu` kernels are written with."""
