@@ -35,7 +35,7 @@ with _interrupts.deferred():
 _interrupts.adopt_submodules(__name__)
 
 if _TYPE_CHECKING:
-    from toolkit import viz
+    from toolkit import kernel, viz
 
 __all__ = [
     "Hardware",
@@ -63,6 +63,7 @@ __all__ = [
     "get_rng_state",
     "int32",
     "int64",
+    "kernel",
     "ledger",
     "load",
     "load_checkpoint",
@@ -98,9 +99,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """`tk.viz` loads on first use, because matplotlib is slow to import."""
-    if name == "viz":
-        return _interrupts.import_module("toolkit.viz")
+    """`tk.kernel` and `tk.viz` load on first use, because numba-cuda and matplotlib are slow to import."""
+    if name in ("kernel", "viz"):
+        return _interrupts.import_module(f"toolkit.{name}")
     raise AttributeError(f"module 'toolkit' has no attribute {name!r}")
 
 

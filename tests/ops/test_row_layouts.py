@@ -7,8 +7,8 @@ import pytest
 
 from tests.ops import test_layer_norm, test_residual, test_softmax
 from tests.support import FLOATS
-from toolkit.kernel.rows import MOST_SLOTS
-from toolkit.kernel.warp import THREADS, WARP
+from toolkit.kernel import THREADS, WARP_SIZE
+from toolkit.kernel.rows import MAX_SLOTS
 
 CHECKS = {
     "layer_norm": test_layer_norm.check,
@@ -20,8 +20,8 @@ CHECKS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["emulator"], indirect=True)
-@pytest.mark.parametrize("slots", range(1, MOST_SLOTS + 1))
-@pytest.mark.parametrize("team", [WARP, THREADS])
+@pytest.mark.parametrize("slots", range(1, MAX_SLOTS + 1))
+@pytest.mark.parametrize("team", [WARP_SIZE, THREADS])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("op", CHECKS)
 def test_every_count_of_slots(device, op, dtype, team, slots):

@@ -12,8 +12,19 @@ from numba import cuda
 from numpy import uint32
 
 from toolkit.devices.arrays import DeviceArray, Window, merge_axes
-from toolkit.kernel.vectors import copy_vector, load_vector, maximum, splat, store, vector_width
-from toolkit.kernel.warp import THREADS, blocks_for, strided_offset, thread_index, walk
+from toolkit.kernel import (
+    THREADS,
+    blocks_for,
+    copy_vector,
+    load_vector,
+    maximum,
+    splat,
+    store,
+    strided_layout,
+    strided_offset,
+    thread_index,
+    vector_width,
+)
 
 Launch = Callable[..., None]
 _BITS = {1: np.uint8, 2: np.int16, 4: np.int32, 8: np.int64}
@@ -62,7 +73,7 @@ def copy(launch: Launch, target: Window, source: Window) -> None:
         aligned = math.gcd(shape[-1], target.offset, source.offset, *strides[0][:-1], *strides[1][:-1])
         width = vector_width(aligned, dtype)
     shape = (*shape[:-1], shape[-1] // width)
-    target_walk, source_walk = (walk(shape, (*steps[:-1], steps[-1] * width)) for steps in strides)
+    target_walk, source_walk = (strided_layout(shape, (*steps[:-1], steps[-1] * width)) for steps in strides)
     count = math.prod(shape)
     arrays = [part.array.reshape(-1).view(_BITS[dtype.itemsize]) for part in (target, source)]
     places = (uint32(target.offset), target_walk, uint32(source.offset), source_walk)

@@ -1,7 +1,7 @@
 """The error record: how a kernel reports a bad value, such as an id out of range, without stopping.
 
 The record is an int64 array on the device: a code, then three numbers for the message. A kernel skips the bad access
-and calls `report` (from `toolkit.kernel.warp` or `toolkit.simd.jit`); the host raises when it next looks.
+and calls `toolkit.kernel.report_error` or `toolkit.simd.jit.report`; the host raises when it next looks.
 """
 
 from __future__ import annotations

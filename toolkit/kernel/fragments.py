@@ -30,8 +30,8 @@ from numpy import uint32
 from toolkit.kernel import ptx
 from toolkit.kernel.loops import rolled, unrolled
 from toolkit.kernel.tiles import address_of, is_row_major, shared_elements, transposed
-from toolkit.kernel.vectors import item, load, load_vector, splat, store, with_item
-from toolkit.kernel.warp import FULL_WARP, device_function, lane_index
+from toolkit.kernel.vectors import load, load_vector, splat, store, with_item
+from toolkit.kernel.warp import FULL_MASK, device_function, lane_index
 
 PATCH = 8
 QUAD = 4
@@ -113,14 +113,14 @@ def scale(fragment, factor):
 @device_function
 def quad_sum(value):
     """The sum over the four lanes that share a row."""
-    value += cuda.shfl_xor_sync(FULL_WARP, value, 1)
-    return value + cuda.shfl_xor_sync(FULL_WARP, value, 2)
+    value += cuda.shfl_xor_sync(FULL_MASK, value, 1)
+    return value + cuda.shfl_xor_sync(FULL_MASK, value, 2)
 
 
 @device_function
 def quad_max(value):
-    value = max(value, cuda.shfl_xor_sync(FULL_WARP, value, 1))
-    return max(value, cuda.shfl_xor_sync(FULL_WARP, value, 2))
+    value = max(value, cuda.shfl_xor_sync(FULL_MASK, value, 1))
+    return max(value, cuda.shfl_xor_sync(FULL_MASK, value, 2))
 
 
 @device_function
@@ -208,7 +208,7 @@ def _read_run(values, first, run, tile, address):
         for row in unrolled(run):
             pack = load_vector(shared_elements(tile.dtype, address + row * tile.row_bytes), 0, DEPTH_A_TURN)
             for depth in unrolled(DEPTH_A_TURN):
-                values[first + row, depth] = item(pack, depth)
+                values[first + row, depth] = pack[depth]
         return
     for depth in unrolled(DEPTH_A_TURN):
         column = shared_elements(tile.dtype, address + depth * tile.column_bytes)
@@ -216,11 +216,11 @@ def _read_run(values, first, run, tile, address):
             values[first, depth] = load(column, 0)
         elif run == 2:
             pair = load_vector(column, 0, 2)
-            values[first, depth], values[first + 1, depth] = item(pair, 0), item(pair, 1)
+            values[first, depth], values[first + 1, depth] = pair[0], pair[1]
         else:
             four = load_vector(column, 0, 4)
             for row in unrolled(4):
-                values[first + row, depth] = item(four, row)
+                values[first + row, depth] = four[row]
 
 
 @device_function

@@ -37,8 +37,8 @@ def emit(builder: Any, text: str, results: Sequence[Any], operands: Sequence[Any
     return value
 
 
-def instruction(text: str, signature: Any, *, pure: bool = True) -> Any:
-    """Wrap PTX as a function for kernels: `instruction("ex2.approx.f32 $0, $1;", float32(float32))`.
+def inline_ptx(text: str, signature: Any, *, pure: bool = True) -> Any:
+    """Wrap PTX as a function for kernels: `inline_ptx("ex2.approx.f32 $0, $1;", float32(float32))`.
 
     Arguments are cast to the signature's types. The result is a scalar, a tuple or `types.void`.
     """
@@ -132,11 +132,11 @@ def narrow_pair(builder: Any, low: Any, high: Any, is_bfloat: bool) -> Any:
     return _by_architecture(builder, lambda: emit(builder, text, [_I32], [high, low], pure=False), one_at_a_time)
 
 
-exp2 = instruction("ex2.approx.ftz.f32 $0, $1;", types.float32(types.float32))
+exp2 = inline_ptx("ex2.approx.ftz.f32 $0, $1;", types.float32(types.float32))
 
 
 @intrinsic
-def rounded_product(typing_context, left, right):
+def mul_rn(typing_context, left, right):
     """left * right, rounded on its own: never fused with a later addition."""
 
     def generate(context, builder, signature, arguments):
@@ -203,7 +203,7 @@ def wait_for_copies(typing_context, pending):
 # Lanes 8i to 8i + 7 give the shared addresses of the rows of 8x8 matrix i, of 16-bit elements. Result i
 # holds, from matrix i or its transpose, row lane // 4 at columns 2 * (lane % 4) and the next.
 load_matrices, load_matrices_transposed = (
-    instruction(
+    inline_ptx(
         f"ldmatrix.sync.aligned.m8n8.x4{transpose}.shared.b16 {{$0, $1, $2, $3}}, [$4];",
         types.UniTuple(types.uint32, 4)(types.uint32),
         pure=False,

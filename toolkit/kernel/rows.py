@@ -20,11 +20,11 @@ from numpy import uint32
 
 from toolkit.dtypes import compute_dtype
 from toolkit.kernel.loops import rolled, unrolled
-from toolkit.kernel.vectors import like, load_vector, splat, store, vector_width
+from toolkit.kernel.vectors import cast_like, load_vector, splat, store, vector_width
 from toolkit.kernel.warp import (
-    FULL_WARP,
+    FULL_MASK,
     THREADS,
-    WARP,
+    WARP_SIZE,
     block_max,
     block_sum,
     blocks_for,
@@ -33,17 +33,17 @@ from toolkit.kernel.warp import (
     warp_sum,
 )
 
-MOST_SLOTS = 8
-MOST_BYTES_A_THREAD = 128  # of one held row; a backward kernel holds up to five
-MOST_STAGED_BYTES = 12 * 1024  # of one parameter; a block stages up to three in its 48 KiB
+MAX_SLOTS = 8
+MAX_BYTES_PER_THREAD = 128  # of one held row; a backward kernel holds up to five
+MAX_STAGED_BYTES = 12 * 1024  # of one parameter; a block stages up to three in its 48 KiB
 ENOUGH_BLOCKS = 32
 
 
 def row_layout(columns: int, dtype: np.dtype, first_column: int = 0) -> RowLayout:
     """The layout for rows of this width. Packs also line up with `first_column`, where a shard starts."""
     width, compute = min(vector_width(columns, dtype), vector_width(first_column, dtype)), compute_dtype(dtype)
-    most_slots = min(MOST_SLOTS, MOST_BYTES_A_THREAD // (width * compute.itemsize))
-    size = WARP if columns <= WARP * most_slots * width else THREADS
+    most_slots = min(MAX_SLOTS, MAX_BYTES_PER_THREAD // (width * compute.itemsize))
+    size = WARP_SIZE if columns <= WARP_SIZE * most_slots * width else THREADS
     slots = blocks_for(columns, size * width)
     if width == 1:
         slots = max(slots, most_slots)  # odd widths are rare, so they share a kernel
@@ -63,7 +63,7 @@ class RowLayout:
         self.held = slots * width if in_registers else width
         """The length of a local array that holds a thread's share of a row."""
         self.capacity = slots * size * width
-        self.stages = self.capacity * compute.itemsize <= MOST_STAGED_BYTES
+        self.stages = self.capacity * compute.itemsize <= MAX_STAGED_BYTES
         self.staged = self.capacity if self.stages else width
         """The length of a shared array for `stage`."""
         self.locate, self.rows_of_team = _positions(self)
@@ -75,7 +75,7 @@ class RowLayout:
         """More rows spread the cost of a block's parameters; fewer give a small input more blocks."""
         return max(min(rows // ENOUGH_BLOCKS, most) // self.count, 1) * self.count
 
-    def launch_bounds(self, most_held_bytes: int = MOST_BYTES_A_THREAD) -> tuple[int, int]:
+    def launch_bounds(self, most_held_bytes: int = MAX_BYTES_PER_THREAD) -> tuple[int, int]:
         """Two blocks a multiprocessor, or one where a thread's share of a row is so large that two would spill.
 
         Left to choose, the assembler may spill a little to fit in one more block.
@@ -137,7 +137,7 @@ def _transfers(teams: RowLayout) -> tuple[Any, Any]:
 
 def _reductions(size: int) -> tuple[Any, Any, Any]:
     """Each gives its result to every thread of the team. `meeting` is shared memory with a place for each warp."""
-    if size > WARP:
+    if size > WARP_SIZE:
         return block_sum, block_max, _from_first_in_block
     return _sum_in_warp, _max_in_warp, _from_first_in_warp
 
@@ -154,13 +154,13 @@ def _max_in_warp(value, meeting):
 
 @device_function
 def _from_first_in_warp(value, meeting):
-    return cuda.shfl_sync(FULL_WARP, value, 0)
+    return cuda.shfl_sync(FULL_MASK, value, 0)
 
 
 @device_function
 def _from_first_in_block(value, meeting):
     # Inside the call, Python 3.12 would give each arm of this choice its own copy of the barriers.
-    own = value if cuda.threadIdx.x == 0 else like(value, 0)
+    own = value if cuda.threadIdx.x == 0 else cast_like(value, 0)
     return block_sum(own, meeting)
 
 
@@ -180,7 +180,7 @@ def _parameters(teams: RowLayout) -> tuple[Any, Any]:
     def parameter(vector, shared, column, default):
         """A pack of a parameter that `stage` has seen, or of `default` if there is none."""
         if vector is None:
-            return splat(like(shared, default), width)
+            return splat(cast_like(shared, default), width)
         return load_vector(shared, column, width) if stages else load_vector(vector, column, width)
 
     return stage, parameter

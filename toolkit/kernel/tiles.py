@@ -18,7 +18,7 @@ from toolkit.jit.target import Target
 from toolkit.kernel import ptx
 from toolkit.kernel.loops import rolled, unrolled
 from toolkit.kernel.vectors import copy_vector
-from toolkit.kernel.warp import THREADS, blocks_for, device_function, divide, thread_index
+from toolkit.kernel.warp import THREADS, blocks_for, device_function, divmod32, thread_index
 
 CHUNK_BYTES = 16
 """What one thread copies at a time."""
@@ -179,7 +179,7 @@ def fetch(shared, source, threads):
     shared, source = transposed(shared, by_columns), transposed(source, by_columns)
     across = min(shared.columns * shared.column_bytes // CHUNK_BYTES, CHUNKS_A_LINE)
     down = threads // across
-    row, chunk = divide(cuda.threadIdx.x, across)
+    row, chunk = divmod32(cuda.threadIdx.x, across)
     if 2 * across == CHUNKS_A_LINE:
         # Two rows share a pass through the banks. With padding, rows four apart fit together; neighbours do not.
         row = uint32(row & ~7 | (row & 1) << 2 | row >> 1 & 3)
@@ -212,12 +212,12 @@ def write_back(target, shared, threads):
     if is_aligned:
         width = CHUNK_BYTES // shared.column_bytes
         for turn in rolled(shared.rows * shared.columns // (width * threads)):
-            row, chunk = divide(turn * threads + cuda.threadIdx.x, shared.columns // width)
+            row, chunk = divmod32(turn * threads + cuda.threadIdx.x, shared.columns // width)
             if (row < target.rows) & (chunk * width < target.columns):
                 _copy_chunk(address_of(target, row, chunk * width), address_of(shared, row, chunk * width))
     else:
         for turn in rolled(min(shared.rows, target.rows) * shared.columns // threads + 1):
-            row, column = divide(turn * threads + cuda.threadIdx.x, shared.columns)
+            row, column = divmod32(turn * threads + cuda.threadIdx.x, shared.columns)
             if (row < min(shared.rows, target.rows)) & (column < target.columns):
                 element = shared_elements(shared.dtype, address_of(shared, row, column))
                 copy_vector(_global_elements(target.dtype, address_of(target, row, column)), 0, element, 0, 1)
@@ -226,7 +226,7 @@ def write_back(target, shared, threads):
 @cuda.jit(lineinfo=True)
 def pad_rows(padded, rows):
     """One thread an element of `padded`: the element of `rows` in that place, or zero past the end of its row."""
-    row, column = divide(thread_index(), padded.shape[1])
+    row, column = divmod32(thread_index(), padded.shape[1])
     if row < padded.shape[0]:
         padded[row, column] = rows[row, column] if column < rows.shape[1] else 0
 

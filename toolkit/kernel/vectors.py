@@ -158,7 +158,7 @@ def copy_vector(typing_context, target, target_index, source, source_index, widt
 
 
 @intrinsic
-def like(typing_context, model, value):
+def cast_like(typing_context, model, value):
     """A scalar in the compute type of an array, a pack or another scalar."""
 
     def generate(context, builder, signature, args):
@@ -250,13 +250,19 @@ _define_operator("truediv", _arithmetic("fdiv", "sdiv"))
 
 
 @intrinsic
-def item(typing_context, pack, index):
+def _extract(typing_context, pack, index):
     """One element. Unless the compiler can unroll the index to a constant, the pack goes to local memory."""
 
     def generate(context, builder, signature, args):
         return builder.extract_element(*args)
 
     return pack.dtype(pack, types.int32), generate
+
+
+@overload(operator.getitem, target="cuda")
+def _getitem(vector, index):
+    if isinstance(vector, Vector) and isinstance(index, types.Integer):
+        return lambda vector, index: _extract(vector, index)
 
 
 @intrinsic
@@ -270,7 +276,7 @@ def with_item(typing_context, pack, index, value):
 
 
 @intrinsic
-def keep_where(typing_context, bits, pack):
+def mask_vector(typing_context, bits, pack):
     """Element i of the pack where bit i is set, and zero elsewhere, even in place of a NaN."""
 
     def generate(context, builder, signature, args):
@@ -298,7 +304,7 @@ def map_vector(typing_context, function, *packs):
 
 
 @intrinsic
-def load_unrounded(typing_context, array, exact, index, width):
+def load_master(typing_context, array, exact, index, width):
     """A pack of the 16-bit `array` from its float32 copy `exact`, but from `array` where that was written since."""
 
     def generate(context, builder, signature, args):

@@ -9,13 +9,13 @@ from numpy import int32, int64, uint32
 
 from toolkit import philox
 from toolkit.jit.numba_compat import drop_variable_records
-from toolkit.kernel.vectors import like, maximum
+from toolkit.kernel.vectors import cast_like, maximum
 
-WARP = 32
-FULL_WARP = 0xFFFFFFFF
+WARP_SIZE = 32
+FULL_MASK = 0xFFFFFFFF
 THREADS = 256
 """The block size of kernels that have no reason to choose another."""
-MOST_AXES = 8
+MAX_DIMS = 8
 
 drop_variable_records()
 device_function = cuda.jit(device=True, forceinline=True, lineinfo=True)
@@ -34,28 +34,28 @@ def thread_index():
 
 @device_function
 def lane_index():
-    return uint32(uint32(cuda.threadIdx.x) % uint32(WARP))
+    return uint32(uint32(cuda.threadIdx.x) % uint32(WARP_SIZE))
 
 
 @device_function
 def warp_index():
     """This warp's position in its block."""
-    return uint32(uint32(cuda.threadIdx.x) // uint32(WARP))
+    return uint32(uint32(cuda.threadIdx.x) // uint32(WARP_SIZE))
 
 
 @device_function
-def divide(index, size):
+def divmod32(index, size):
     """Quotient and remainder in 32 bits. Numba would widen to 64 and test for signs and zero."""
     divisor = max(uint32(size), uint32(1))
     quotient = uint32(uint32(index) // divisor)
     return quotient, uint32(uint32(index) - uint32(quotient * divisor))
 
 
-def walk(shape: Sequence[int], strides: Sequence[int]) -> tuple[tuple[uint32, ...], tuple[int32, ...]]:
+def strided_layout(shape: Sequence[int], strides: Sequence[int]) -> tuple[tuple[uint32, ...], tuple[int32, ...]]:
     """Sizes and strides for `strided_offset`: innermost first, and padded so that one kernel serves any rank."""
-    if len(shape) > MOST_AXES:
-        raise ValueError(f"shape: got {tuple(shape)}, wanted at most {MOST_AXES} axes that cannot be merged")
-    padding = MOST_AXES - len(shape)
+    if len(shape) > MAX_DIMS:
+        raise ValueError(f"shape: got {tuple(shape)}, wanted at most {MAX_DIMS} axes that cannot be merged")
+    padding = MAX_DIMS - len(shape)
     return tuple(map(uint32, [*shape[::-1], *[1] * padding])), tuple(map(int32, [*strides[::-1], *[0] * padding]))
 
 
@@ -63,13 +63,13 @@ def walk(shape: Sequence[int], strides: Sequence[int]) -> tuple[tuple[uint32, ..
 def _step(index, offset, size, stride):
     if size == 1:
         return index, offset
-    rest, position = divide(index, size)
+    rest, position = divmod32(index, size)
     return rest, int32(offset + position * stride)
 
 
 @device_function
 def strided_offset(index, axes):
-    """Where the element with a flat `index` lies, given the `walk` of its axes."""
+    """Where the element with a flat `index` lies, given the `strided_layout` of its axes."""
     sizes, strides = axes
     # Written out because a loop would index the tuples at run time, which puts them in local memory.
     rest, offset = _step(uint32(index), int32(0), sizes[0], strides[0])
@@ -88,7 +88,7 @@ def strided_offset(index, axes):
 def warp_sum(value):
     """The sum over a full warp, in every lane."""
     for level in range(5):
-        value += cuda.shfl_xor_sync(FULL_WARP, value, 16 >> level)
+        value += cuda.shfl_xor_sync(FULL_MASK, value, 16 >> level)
     return value
 
 
@@ -96,7 +96,7 @@ def warp_sum(value):
 def warp_max(value):
     """The largest value in a full warp, in every lane. A NaN wins."""
     for level in range(5):
-        value = maximum(value, cuda.shfl_xor_sync(FULL_WARP, value, 16 >> level))
+        value = maximum(value, cuda.shfl_xor_sync(FULL_MASK, value, 16 >> level))
     return value
 
 
@@ -106,7 +106,7 @@ def _share_between_warps(value, scratch, neutral):
     if lane_index() == 0:
         scratch[warp_index()] = value
     cuda.syncthreads()
-    value = scratch[lane_index()] if lane_index() * WARP < cuda.blockDim.x else neutral
+    value = scratch[lane_index()] if lane_index() * WARP_SIZE < cuda.blockDim.x else neutral
     cuda.syncthreads()
     return value
 
@@ -114,7 +114,7 @@ def _share_between_warps(value, scratch, neutral):
 @device_function
 def block_sum(value, scratch):
     """The sum over a block of whole warps, in every thread. `scratch` is shared memory with a slot for each warp."""
-    return warp_sum(_share_between_warps(warp_sum(value), scratch, like(value, 0)))
+    return warp_sum(_share_between_warps(warp_sum(value), scratch, cast_like(value, 0)))
 
 
 @device_function
@@ -130,9 +130,9 @@ def _kept_pair(word, threshold):
 
 
 @device_function
-def kept_bits(key, row, column, threshold):
+def dropout_mask(key, row, column, threshold):
     """Bit i says whether dropout keeps global `column` + i of a global `row`, up to the next multiple of 8."""
-    block, skipped = divide(column, philox.DRAWS_A_BLOCK)
+    block, skipped = divmod32(column, philox.DRAWS_A_BLOCK)
     word0, word1, word2, word3 = philox_block(key[0], key[1], row, block)
     limit = uint32(threshold)
     low = _kept_pair(word0, limit) | _kept_pair(word1, limit) << 2
@@ -140,7 +140,7 @@ def kept_bits(key, row, column, threshold):
 
 
 @device_function
-def report(errors, code, first, second, third):
+def report_error(errors, code, first, second, third):
     """Set the error record, unless another thread has."""
     if cuda.atomic.cas(errors, 0, int64(0), int64(code)) == 0:
         errors[1], errors[2], errors[3] = first, second, third

@@ -10,8 +10,17 @@ from numpy import uint32
 from toolkit.core.context import Context
 from toolkit.devices.arrays import DeviceArray, flat
 from toolkit.dtypes import compute_dtype
-from toolkit.kernel.vectors import load_vector, map_vector, splat, store, vector_width
-from toolkit.kernel.warp import THREADS, blocks_for, device_function, thread_index
+from toolkit.kernel import (
+    THREADS,
+    blocks_for,
+    device_function,
+    load_vector,
+    map_vector,
+    splat,
+    store,
+    thread_index,
+    vector_width,
+)
 from toolkit.ops.activations.formulas import formula, formula_name
 
 

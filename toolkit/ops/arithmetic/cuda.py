@@ -12,8 +12,21 @@ from numpy import int32, uint32
 from toolkit.core.context import Context
 from toolkit.devices.arrays import DeviceArray
 from toolkit.dtypes import compute_dtype
-from toolkit.kernel.vectors import like, load, load_vector, map_vector, splat, store, vector_width
-from toolkit.kernel.warp import THREADS, blocks_for, device_function, strided_offset, thread_index, walk
+from toolkit.kernel import (
+    THREADS,
+    blocks_for,
+    cast_like,
+    device_function,
+    load,
+    load_vector,
+    map_vector,
+    splat,
+    store,
+    strided_layout,
+    strided_offset,
+    thread_index,
+    vector_width,
+)
 from toolkit.ops.arithmetic.operations import ADD, CODES, DIVIDE, MULTIPLY, SUBTRACT, holds, operand_strides
 
 _holds = device_function(holds)
@@ -21,7 +34,7 @@ _holds = device_function(holds)
 
 @device_function
 def _compare(relation, left, right):
-    return like(left, _holds(relation, left, right))
+    return cast_like(left, _holds(relation, left, right))
 
 
 @device_function
@@ -62,7 +75,7 @@ def binary(ctx: Context, left: DeviceArray, right: DeviceArray, out: DeviceArray
     packs = (*shape[:-1], shape[-1] // width)
     operands: list[Any] = []
     for operand, steps in zip((left, right), strides, strict=True):
-        operands += [operand.reshape(-1), walk(packs, (*steps[:-1], steps[-1] * width)), steps[-1] == 0]
+        operands += [operand.reshape(-1), strided_layout(packs, (*steps[:-1], steps[-1] * width)), steps[-1] == 0]
     operation = int32(CODES[ctx.op.name])
     ctx.launch(_binary_kernel(width), blocks_for(out.size // width), THREADS, out.reshape(-1), operation, *operands)
 

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from toolkit.jit.target import Target
+from toolkit.kernel import THREADS, WARP_SIZE, blocks_for, vector_width
 from toolkit.kernel.fragments import QUAD, TENSOR_CORES, accumulator_for, multiplier_for
 from toolkit.kernel.tiles import row_pitch, shared_memory_budget, with_whole_chunks
-from toolkit.kernel.vectors import vector_width
-from toolkit.kernel.warp import THREADS, WARP, blocks_for
 from toolkit.ops.attention.cuda_backward import TERMS, key_value_kernel, query_kernel, terms_kernel
 from toolkit.ops.attention.cuda_forward import forward_kernel
 from toolkit.ops.attention.cuda_scores import Problem, Tiling
@@ -111,7 +110,7 @@ def _launcher(ctx: Any, out: Any, is_backward: bool, is_plain: bool) -> Callable
         parts = blocks_for(size, tiling.columns) if make_kernel is key_value_kernel else 1
         grid = (batch * heads * blocks_for(length, tiling.warps * tiling.warp_rows), parts)
         kernel = make_kernel(multiplier, accumulator_for(out.dtype), tiling)
-        ctx.launch(kernel, grid, tiling.warps * WARP, *args, shared_bytes=needed)
+        ctx.launch(kernel, grid, tiling.warps * WARP_SIZE, *args, shared_bytes=needed)
 
     return launch
 

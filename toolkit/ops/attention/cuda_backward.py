@@ -14,7 +14,20 @@ from typing import Any
 
 from numba import cuda
 
-from toolkit.kernel import ptx
+from toolkit.kernel import (
+    WARP_SIZE,
+    cast_like,
+    device_function,
+    divmod32,
+    load,
+    load_vector,
+    ptx,
+    rolled,
+    store,
+    thread_index,
+    unrolled,
+    vector_sum,
+)
 from toolkit.kernel.fragments import (
     QUAD,
     Multiplier,
@@ -27,7 +40,6 @@ from toolkit.kernel.fragments import (
     row_step,
     scale,
 )
-from toolkit.kernel.loops import rolled, unrolled
 from toolkit.kernel.tiles import (
     address_of,
     bytes_of,
@@ -42,8 +54,6 @@ from toolkit.kernel.tiles import (
     transposed,
     window,
 )
-from toolkit.kernel.vectors import item, like, load, load_vector, store, vector_sum
-from toolkit.kernel.warp import WARP, device_function, divide, thread_index
 from toolkit.ops.attention.cuda_scores import (
     Place,
     Tiling,
@@ -72,19 +82,19 @@ def terms_kernel(width: int) -> Any:
     def attention_row_terms(out, out_grad, stats, terms):
         """Four lanes a row of `out`: gather what the other two kernels need to know about each query."""
         batches, queries, heads, size = out.shape
-        row, lane = divide(thread_index(), QUAD)
+        row, lane = divmod32(thread_index(), QUAD)
         is_inside = row < batches * queries * heads
-        delta = like(stats, 0)
+        delta = cast_like(stats, 0)
         for turn in rolled((size // width + QUAD - 1 - lane) // QUAD if is_inside else 0):
             first = row * size + (turn * QUAD + lane) * width
             delta += vector_sum(load_vector(out, first, width) * load_vector(out_grad, first, width))
         delta = quad_sum(delta)
         if is_inside:
-            token, head = divide(row, heads)
-            batch, query = divide(token, queries)
+            token, head = divmod32(row, heads)
+            batch, query = divmod32(token, queries)
             place = (batch * heads + head) * queries + query
-            largest, total, zero = load(stats, 2 * place), load(stats, 2 * place + 1), like(stats, 0)
-            inverse = zero if total == zero else like(stats, 1) / total
+            largest, total, zero = load(stats, 2 * place), load(stats, 2 * place + 1), cast_like(stats, 0)
+            inverse = zero if total == zero else cast_like(stats, 1) / total
             store(terms, place * TERMS + lane, largest if lane == 0 else inverse if lane == 1 else delta)
 
     return attention_row_terms
@@ -101,7 +111,7 @@ def zero_hidden(grads, scores):
     """Keep a NaN in a hidden value out of dS."""
     for i in unrolled(scores.shape[0]):
         for j in unrolled(scores.shape[1]):
-            grads[i, j] = like(grads, 0) if scores[i, j] == like(scores, -math.inf) else grads[i, j]
+            grads[i, j] = cast_like(grads, 0) if scores[i, j] == cast_like(scores, -math.inf) else grads[i, j]
 
 
 @device_function
@@ -112,7 +122,7 @@ def softmax_backward(scores, grads, kept, terms_tile, problem, by_key):
             corner = address_of(terms_tile, lane_column() if by_key else lane_row(), 0)
             address = corner + (column_step(j) if by_key else row_step(i)) * terms_tile.row_bytes
             terms = load_vector(shared_elements(terms_tile.dtype, address), 0, TERMS)
-            largest, inverse, delta = item(terms, 0), item(terms, 1), item(terms, 2)
+            largest, inverse, delta = terms[0], terms[1], terms[2]
             scores[i, j] = exponential(scores[i, j] - largest) * inverse
             grads[i, j] = scores[i, j] * (if_kept(grads, i, j, kept) * problem.keep_scale - delta)
             scores[i, j] = if_kept(scores, i, j, kept)
@@ -121,7 +131,7 @@ def softmax_backward(scores, grads, kept, terms_tile, problem, by_key):
 @functools.cache
 def query_kernel(multiplier: Multiplier, accumulator: type, tiling: Tiling) -> Any:
     SIZE, WARPS, WARP_QUERIES, KEYS_A_STEP, _ = tiling
-    THREADS, QUERIES = WARPS * WARP, WARPS * WARP_QUERIES
+    THREADS, QUERIES = WARPS * WARP_SIZE, WARPS * WARP_QUERIES
     SCORES, OUTPUT = fragment_shape(WARP_QUERIES, KEYS_A_STEP), fragment_shape(WARP_QUERIES, SIZE)
     multiply_tiles, multiply_fragment = multiplier
 
@@ -130,7 +140,7 @@ def query_kernel(multiplier: Multiplier, accumulator: type, tiling: Tiling) -> A
         """dQ. As in the forward kernel, a block owns a tile of queries, a warp some rows, and the keys stream past."""
         tiles = (problem.queries + QUERIES - 1) // QUERIES
         batch, head, tile = locate_block(tiles, problem.heads)
-        kv_head = divide(head, problem.group)[0]
+        kv_head = divmod32(head, problem.group)[0]
         first_query, warp_row = (tiles - 1 - tile) * QUERIES, this_warp() * WARP_QUERIES
         steps = (keys_seen(problem, first_query, QUERIES) + KEYS_A_STEP - 1) // KEYS_A_STEP
         warp_keys = keys_seen(problem, first_query + warp_row, WARP_QUERIES)
@@ -204,7 +214,7 @@ def next_place(place, problem, first_query, count):
 @functools.cache
 def key_value_kernel(multiplier: Multiplier, accumulator: type, tiling: Tiling) -> Any:
     SIZE, WARPS, WARP_KEYS, QUERIES_A_STEP, COLUMNS = tiling
-    THREADS, KEYS = WARPS * WARP, WARPS * WARP_KEYS
+    THREADS, KEYS = WARPS * WARP_SIZE, WARPS * WARP_KEYS
     SCORES, OUTPUT = fragment_shape(WARP_KEYS, QUERIES_A_STEP), fragment_shape(WARP_KEYS, COLUMNS)
     multiply_tiles, multiply_fragment = multiplier
 
@@ -213,7 +223,9 @@ def key_value_kernel(multiplier: Multiplier, accumulator: type, tiling: Tiling) 
         """dK and dV. A block owns a tile of keys and a warp some of them; the queries of every head that uses them
         stream past. Scores are computed as K @ Q.T, so that P.T and dS.T arise in registers ready to be multiplied.
         """
-        batch, kv_head, tile = locate_block((problem.keys + KEYS - 1) // KEYS, divide(problem.heads, problem.group)[0])
+        batch, kv_head, tile = locate_block(
+            (problem.keys + KEYS - 1) // KEYS, divmod32(problem.heads, problem.group)[0]
+        )
         first_key, warp_row = tile * KEYS, this_warp() * WARP_KEYS
         column = cuda.blockIdx.y * COLUMNS if COLUMNS < SIZE else 0
         # Queries before `first_query` see none of these keys.

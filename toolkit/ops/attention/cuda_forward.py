@@ -8,7 +8,7 @@ from typing import Any
 
 from numba import cuda
 
-from toolkit.kernel import ptx
+from toolkit.kernel import WARP_SIZE, cast_like, device_function, divmod32, ptx, rolled, store, unrolled
 from toolkit.kernel.fragments import (
     Multiplier,
     clear,
@@ -20,10 +20,7 @@ from toolkit.kernel.fragments import (
     row_step,
     scale_row,
 )
-from toolkit.kernel.loops import rolled, unrolled
 from toolkit.kernel.tiles import bytes_of, end_of, fetch, moved, shared_start, shared_tile, transposed, window
-from toolkit.kernel.vectors import like, store
-from toolkit.kernel.warp import WARP, device_function, divide
 from toolkit.ops.attention.cuda_scores import (
     Place,
     Tiling,
@@ -52,7 +49,7 @@ def online_softmax(scores, kept, largest, total, weighted):
             new_largest = max(new_largest, scores[i, j])
         new_largest = quad_max(new_largest)
         # Until a row has seen a key its largest is -inf, and -inf minus -inf is NaN.
-        shift = new_largest if new_largest > like(scores, -math.inf) else like(scores, 0)
+        shift = new_largest if new_largest > cast_like(scores, -math.inf) else cast_like(scores, 0)
         correction = exponential(largest[i] - shift)
         largest[i] = new_largest
         total[i] *= correction
@@ -66,7 +63,7 @@ def online_softmax(scores, kept, largest, total, weighted):
 @device_function
 def finish_rows(weighted, largest, total, stats, problem, batch, head, first_query):
     """Divide each row by its total, and save the two numbers from which backward rebuilds its probabilities."""
-    zero = like(weighted, 0)
+    zero = cast_like(weighted, 0)
     for i in unrolled(weighted.shape[0]):
         row_total = quad_sum(total[i])
         saw_no_key = row_total == zero
@@ -83,7 +80,7 @@ def finish_rows(weighted, largest, total, stats, problem, batch, head, first_que
 @functools.cache
 def forward_kernel(multiplier: Multiplier, accumulator: type, tiling: Tiling) -> Any:
     SIZE, WARPS, WARP_QUERIES, KEYS_A_STEP, _ = tiling
-    THREADS, QUERIES = WARPS * WARP, WARPS * WARP_QUERIES
+    THREADS, QUERIES = WARPS * WARP_SIZE, WARPS * WARP_QUERIES
     SCORES, OUTPUT = fragment_shape(WARP_QUERIES, KEYS_A_STEP), fragment_shape(WARP_QUERIES, SIZE)
     LANE_ROWS = SCORES[0]
     multiply_tiles, multiply_fragment = multiplier
@@ -97,7 +94,7 @@ def forward_kernel(multiplier: Multiplier, accumulator: type, tiling: Tiling) ->
         """
         tiles = (problem.queries + QUERIES - 1) // QUERIES
         batch, head, tile = locate_block(tiles, problem.heads)
-        kv_head = divide(head, problem.group)[0]
+        kv_head = divmod32(head, problem.group)[0]
         first_query = (tiles - 1 - tile) * QUERIES  # under a causal mask late queries take longest, so they go first
         warp_row = this_warp() * WARP_QUERIES
         steps = (keys_seen(problem, first_query, QUERIES) + KEYS_A_STEP - 1) // KEYS_A_STEP

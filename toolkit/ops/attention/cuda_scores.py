@@ -14,9 +14,23 @@ from numba.cuda import types
 from numba.cuda.extending import overload
 from numpy import float32, int32, int64, uint32, uint64
 
-from toolkit.kernel import ptx
+from toolkit.kernel import (
+    FULL_MASK,
+    cast_like,
+    device_function,
+    divmod32,
+    dropout_mask,
+    lane_index,
+    load,
+    load_vector,
+    ptx,
+    rolled,
+    store,
+    unrolled,
+    vector_sum,
+    warp_index,
+)
 from toolkit.kernel.fragments import MMA_RUNS, PATCH, QUAD, column_step, lane_column, lane_row, put, row_step
-from toolkit.kernel.loops import rolled, unrolled
 from toolkit.kernel.tiles import (
     address_of,
     bytes_of,
@@ -29,8 +43,6 @@ from toolkit.kernel.tiles import (
     window,
     write_back,
 )
-from toolkit.kernel.vectors import like, load, load_vector, store, vector_sum
-from toolkit.kernel.warp import FULL_WARP, device_function, divide, kept_bits, lane_index, warp_index
 
 LOG2_E = float32(math.log2(math.e))
 SCANNED = 4
@@ -78,15 +90,15 @@ class Tiling(NamedTuple):
 @device_function
 def locate_block(tiles, heads):
     """This block's batch, head and tile. All three come from the grid's x axis, the only one with room."""
-    rest, tile = divide(cuda.blockIdx.x, tiles)
-    batch, head = divide(rest, heads)
+    rest, tile = divmod32(cuda.blockIdx.x, tiles)
+    batch, head = divmod32(rest, heads)
     return int64(batch), int64(head), int64(tile)
 
 
 @device_function
 def this_warp():
     """The warp's index. Coming from a shuffle, the assembler knows that branches on it never split the warp."""
-    return int64(uint32(cuda.shfl_sync(FULL_WARP, int32(warp_index()), 0)))
+    return int64(uint32(cuda.shfl_sync(FULL_MASK, int32(warp_index()), 0)))
 
 
 @device_function
@@ -141,9 +153,9 @@ def zero_non_finite(tile, keys, threads):
 
     A tile of values passes each one on to its `keys` as a NaN, which then reaches just the queries that see it.
     """
-    zero = like(shared_elements(tile.dtype, tile.address), 0)
+    zero = cast_like(shared_elements(tile.dtype, tile.address), 0)
     for turn in rolled((tile.rows * tile.columns // SCANNED + threads - 1) // threads):
-        row, part = divide(turn * threads + cuda.threadIdx.x, tile.columns // SCANNED)
+        row, part = divmod32(turn * threads + cuda.threadIdx.x, tile.columns // SCANNED)
         run = shared_elements(tile.dtype, address_of(tile, row, part * SCANNED))
         if row < tile.rows and vector_sum(load_vector(run, 0, SCANNED) * zero) != zero:
             for column in rolled(SCANNED):
@@ -170,11 +182,11 @@ def with_mask(score, mask, index):
 @overload(with_mask)
 def _with_mask(score, mask, index):
     if mask.dtype == types.boolean:
-        return lambda score, mask, index: score if load(mask, index) else like(score, -math.inf)
+        return lambda score, mask, index: score if load(mask, index) else cast_like(score, -math.inf)
 
     def added(score, mask, index):
         bias = load(mask, index)
-        return bias if bias == like(score, -math.inf) else score + bias
+        return bias if bias == cast_like(score, -math.inf) else score + bias
 
     return added
 
@@ -203,7 +215,7 @@ def make_scores(products, mask, problem, place, by_key):
     for i in unrolled(products.shape[0]):
         for j in unrolled(products.shape[1]):
             # Fused with the later subtraction, the largest score would not cancel exactly.
-            products[i, j] = ptx.rounded_product(products[i, j], problem.scale)
+            products[i, j] = ptx.mul_rn(products[i, j], problem.scale)
 
     query, key = _query_and_key(lane_row(), lane_column(), by_key)
     query, key = place.query + query, place.key + key
@@ -220,7 +232,7 @@ def make_scores(products, mask, problem, place, by_key):
             for j in unrolled(products.shape[1]):
                 later_queries, later_keys = _query_and_key(row_step(i), column_step(j), by_key)
                 seen = (later_keys - later_queries <= diagonal) & (column_step(j) < columns_left)
-                products[i, j] = products[i, j] if seen else like(products, -math.inf)
+                products[i, j] = products[i, j] if seen else cast_like(products, -math.inf)
 
 
 @device_function
@@ -236,18 +248,18 @@ def draw_kept(scores, random_key, problem, place, by_key):
     head_row = problem.first_row + place.batch * problem.rows_a_batch + place.head * problem.rows_a_head
     kept = uint64(0)
     for turn in rolled((scores.shape[0] * across + QUAD - 1) // QUAD):
-        patch_row, patch_column = divide(turn * QUAD + lane_index() % QUAD, across)
+        patch_row, patch_column = divmod32(turn * QUAD + lane_index() % QUAD, across)
         query, key = _query_and_key(patch_row * PATCH, patch_column * PATCH, by_key)
         row = head_row + place.query + query + lane_row()
-        line = int32(kept_bits(random_key, row, place.key + key, problem.drop_below))
+        line = int32(dropout_mask(random_key, row, place.key + key, problem.drop_below))
         pairs = 0
         for patch in unrolled(QUAD):
             if by_key:
-                first = cuda.shfl_sync(FULL_WARP, line, int32(lane_column() * QUAD + patch))
-                second = cuda.shfl_sync(FULL_WARP, line, int32((lane_column() + 1) * QUAD + patch))
+                first = cuda.shfl_sync(FULL_MASK, line, int32(lane_column() * QUAD + patch))
+                second = cuda.shfl_sync(FULL_MASK, line, int32((lane_column() + 1) * QUAD + patch))
                 pair = (first >> lane_row() & 1) | (second >> lane_row() & 1) << 1
             else:
-                pair = cuda.shfl_sync(FULL_WARP, line, int32(lane_row() * QUAD + patch)) >> lane_column() & 3
+                pair = cuda.shfl_sync(FULL_MASK, line, int32(lane_row() * QUAD + patch)) >> lane_column() & 3
             pairs |= int64(pair) << 2 * patch
         kept |= uint64(pairs) << uint64(2 * QUAD * turn)
     return kept
@@ -256,4 +268,4 @@ def draw_kept(scores, random_key, problem, place, by_key):
 @device_function
 def if_kept(fragment, i, j, kept):
     """`fragment[i, j]`, or zero where dropout drops it."""
-    return fragment[i, j] if kept & uint64(1) << uint64(i * fragment.shape[1] + j) else like(fragment, 0)
+    return fragment[i, j] if kept & uint64(1) << uint64(i * fragment.shape[1] + j) else cast_like(fragment, 0)

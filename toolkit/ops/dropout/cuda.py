@@ -10,8 +10,19 @@ from numpy import uint32
 from toolkit.core.context import Context
 from toolkit.devices.arrays import DeviceArray
 from toolkit.dtypes import compute_dtype
-from toolkit.kernel.vectors import keep_where, load_vector, store, vector_width
-from toolkit.kernel.warp import THREADS, blocks_for, divide, kept_bits, strided_offset, thread_index, walk
+from toolkit.kernel import (
+    THREADS,
+    blocks_for,
+    divmod32,
+    dropout_mask,
+    load_vector,
+    mask_vector,
+    store,
+    strided_layout,
+    strided_offset,
+    thread_index,
+    vector_width,
+)
 from toolkit.ops.dropout.rows import global_rows
 from toolkit.philox import threshold
 
@@ -23,9 +34,9 @@ def _kernel(width: int) -> Any:
         """One thread a pack. It finds the pack's global row and column, and draws the bits that belong there."""
         first = uint32(thread_index() * width)
         if first < x.size:
-            row, column = divide(first, columns)
-            kept = kept_bits(key, first_row + strided_offset(row, row_axes), first_column + column, limit)
-            store(out, first, keep_where(kept, load_vector(x, first, width) * keep_scale))
+            row, column = divmod32(first, columns)
+            kept = dropout_mask(key, first_row + strided_offset(row, row_axes), first_column + column, limit)
+            store(out, first, mask_vector(kept, load_vector(x, first, width) * keep_scale))
 
     return dropout
 
@@ -35,6 +46,6 @@ def dropout(
 ) -> None:
     rows, columns = global_rows(ctx, "x", x.shape), math.prod(x.shape[-1:])
     width = vector_width(math.gcd(columns, rows.first_column), x.dtype)
-    place = (columns, rows.first, walk(rows.sizes, rows.strides), rows.first_column)
+    place = (columns, rows.first, strided_layout(rows.sizes, rows.strides), rows.first_column)
     args = (out.reshape(-1), x.reshape(-1), key, *place, threshold(rate), compute_dtype(x.dtype).type(keep_scale))
     ctx.launch(_kernel(width), blocks_for(x.size // width), THREADS, *args)

@@ -9,8 +9,18 @@ from numpy import uint32
 from toolkit.core.context import Context
 from toolkit.core.selected_rows import EMPTY
 from toolkit.devices.arrays import DeviceArray
-from toolkit.kernel.vectors import copy_vector, like, load, splat, store, vector_width
-from toolkit.kernel.warp import THREADS, blocks_for, divide, thread_index
+from toolkit.kernel import (
+    THREADS,
+    blocks_for,
+    cast_like,
+    copy_vector,
+    divmod32,
+    load,
+    splat,
+    store,
+    thread_index,
+    vector_width,
+)
 from toolkit.ops.embedding.selected_rows.cuda import checked_row, sum_by_id
 from toolkit.ops.embedding.selected_rows.ids import shard_section
 
@@ -24,10 +34,10 @@ def _lookup_kernel(width: int) -> Any:
         if first >= out.size:
             return
         columns = table.shape[1]
-        index, column = divide(first, columns)
+        index, column = divmod32(first, columns)
         row = checked_row(errors, load(ids, index), section)
         if row == EMPTY:
-            store(out, first, splat(like(out, 0), width))
+            store(out, first, splat(cast_like(out, 0), width))
         else:
             copy_vector(out, first, table, row * columns + column, width)
 

@@ -9,7 +9,21 @@ import numpy as np
 from numba import cuda
 
 from toolkit.jit.target import Target
-from toolkit.kernel import fragments, ptx
+from toolkit.kernel import (
+    THREADS,
+    WARP_SIZE,
+    blocks_for,
+    device_function,
+    divmod32,
+    fragments,
+    load,
+    ptx,
+    rolled,
+    store,
+    thread_index,
+    unrolled,
+    warp_index,
+)
 from toolkit.kernel.fragments import (
     LONGEST_RUN,
     MMA_RUNS,
@@ -24,7 +38,6 @@ from toolkit.kernel.fragments import (
     put,
     step_in_runs,
 )
-from toolkit.kernel.loops import rolled, unrolled
 from toolkit.kernel.tiles import (
     bytes_of,
     end_of,
@@ -40,10 +53,8 @@ from toolkit.kernel.tiles import (
     with_whole_chunks,
     write_back,
 )
-from toolkit.kernel.vectors import load, store
-from toolkit.kernel.warp import THREADS, WARP, blocks_for, device_function, divide, thread_index, warp_index
 
-BLOCK_THREADS = 4 * WARP
+BLOCK_THREADS = 4 * WARP_SIZE
 TILE_ROWS_A_GROUP = 8
 LEAST_SPLIT_DEPTH = 512
 
@@ -64,10 +75,10 @@ def locate_tile(tile_rows, tile_columns):
     Consecutive blocks go down a group of tile rows before they go across, so those that run together share their
     operands in the L2 cache.
     """
-    batch, tile = divide(cuda.blockIdx.x, tile_rows * tile_columns)
-    group, place = divide(tile, TILE_ROWS_A_GROUP * tile_columns)
+    batch, tile = divmod32(cuda.blockIdx.x, tile_rows * tile_columns)
+    group, place = divmod32(tile, TILE_ROWS_A_GROUP * tile_columns)
     first = group * TILE_ROWS_A_GROUP
-    column, row = divide(place, min(TILE_ROWS_A_GROUP, tile_rows - first))
+    column, row = divmod32(place, min(TILE_ROWS_A_GROUP, tile_rows - first))
     return np.int64(batch), first + row, np.int64(column)
 
 
@@ -150,9 +161,9 @@ def matmul_kernel(
             cuda.syncthreads()
             ahead = step + STAGES - 1
             if ahead < steps:
-                fetch_step(a_tile, b_tile, a_rows, b_columns, ahead, divide(ahead, STAGES)[1] * stage_bytes)
+                fetch_step(a_tile, b_tile, a_rows, b_columns, ahead, divmod32(ahead, STAGES)[1] * stage_bytes)
             ptx.commit_copies()
-            offset = divide(step, STAGES)[1] * stage_bytes
+            offset = divmod32(step, STAGES)[1] * stage_bytes
             if ON_TENSOR_CORES:
                 mma_tiles(totals, moved(left, offset), moved(right, offset))
             else:

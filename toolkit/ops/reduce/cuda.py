@@ -9,8 +9,18 @@ from numba import cuda
 
 from toolkit.core.context import Context
 from toolkit.devices.arrays import DeviceArray
-from toolkit.kernel.vectors import load_vector, maximum, splat, store, vector_width
-from toolkit.kernel.warp import THREADS, WARP, blocks_for, device_function, divide
+from toolkit.kernel import (
+    THREADS,
+    WARP_SIZE,
+    blocks_for,
+    device_function,
+    divmod32,
+    load_vector,
+    maximum,
+    splat,
+    store,
+    vector_width,
+)
 from toolkit.ops.reduce.stages import reduce_in_stages
 
 THREADS_PER_MULTIPROCESSOR = 1024  # enough to keep the GPU's memory busy
@@ -36,14 +46,14 @@ def _stage_kernel(width: int, compute: Any) -> Any:
         totals = cuda.shared.array(slots, compute, alignment=16)
         outer, length, inner = x.shape
         chunks = out.shape[1]
-        chunk_tile, column_tile = divide(cuda.blockIdx.x, blocks_across(inner, cuda.blockDim.x * width))
+        chunk_tile, column_tile = divmod32(cuda.blockIdx.x, blocks_across(inner, cuda.blockDim.x * width))
         column = (column_tile * cuda.blockDim.x + cuda.threadIdx.x) * width
         task = chunk_tile * cuda.blockDim.z + cuda.threadIdx.z
         is_inside = column < inner and task < outer * chunks
 
         total = splat(neutral, width)
         if is_inside:
-            row, chunk_index = divide(task, chunks)
+            row, chunk_index = divmod32(task, chunks)
             position, stop = chunk_index * chunk + cuda.threadIdx.y, min(length, (chunk_index + 1) * chunk)
             while position < stop:
                 total = _merge(takes_max, total, load_vector(x, (row * length + position) * inner + column, width))
@@ -66,7 +76,7 @@ def _stage_kernel(width: int, compute: Any) -> Any:
 
 @device_function
 def blocks_across(count, per_block):
-    return divide(count + per_block - 1, per_block)[0]
+    return divmod32(count + per_block - 1, per_block)[0]
 
 
 def _power_of_two(count: int, most: int) -> int:
@@ -82,7 +92,7 @@ def _chunk_rule(multiprocessors: int) -> Callable[[int, int, int], int]:
 def _chunk_length(enough_threads: int, outer: int, length: int, inner: int) -> int:
     threads_a_chunk = max(inner, THREADS) if length >= THREADS else inner
     chunks = max(enough_threads // (outer * threads_a_chunk), 1)
-    return max(-(-length // chunks), LEAST_CHUNK * (WARP if inner == 1 else 1))
+    return max(-(-length // chunks), LEAST_CHUNK * (WARP_SIZE if inner == 1 else 1))
 
 
 def _run_stage(
@@ -90,7 +100,7 @@ def _run_stage(
 ) -> None:
     outer, length, inner = x.shape
     width = vector_width(inner, x.dtype)
-    across = _power_of_two(inner // width, WARP)
+    across = _power_of_two(inner // width, WARP_SIZE)
     along = _power_of_two(min(chunk, length), THREADS // across)
     deep = min(THREADS // (across * along), 64)  # the hardware's limit on a block's z
     grid = blocks_for(inner // width, across) * blocks_for(outer * out.shape[1], deep)

@@ -10,9 +10,18 @@ from numpy import uint32
 
 from toolkit.core.context import Context
 from toolkit.devices.arrays import DeviceArray, flat
-from toolkit.kernel.rows import RowLayout, row_layout
-from toolkit.kernel.vectors import load_vector, map_vector, maximum, store, vector_max, vector_sum
-from toolkit.kernel.warp import WARP, blocks_for
+from toolkit.kernel import (
+    WARP_SIZE,
+    RowLayout,
+    blocks_for,
+    load_vector,
+    map_vector,
+    maximum,
+    row_layout,
+    store,
+    vector_max,
+    vector_sum,
+)
 
 MAX_ROWS_PER_BLOCK = 8
 
@@ -26,7 +35,7 @@ def _forward_kernel(teams: RowLayout) -> Any:
     @cuda.jit(launch_bounds=teams.launch_bounds())
     def softmax(x, out, scratch, rows, columns, rows_per_block):
         """One team a row, which it reads once: out = exp(x - largest) / sum(exp(x - largest))."""
-        meeting = cuda.shared.array(WARP, compute)
+        meeting = cuda.shared.array(WARP_SIZE, compute)
         values = cuda.local.array(held, compute, alignment=16) if scratch is None else scratch[cuda.blockIdx.x, 0]
         row, stop, step = rows_of_team(rows, rows_per_block)
         while row < stop:
@@ -64,7 +73,7 @@ def _backward_kernel(teams: RowLayout) -> Any:
     @cuda.jit(launch_bounds=teams.launch_bounds())
     def softmax_backward(out, out_grad, x_grad, scratch, rows, columns, rows_per_block):
         """One team a row: x_grad = out * (out_grad - sum(out * out_grad))."""
-        meeting = cuda.shared.array(WARP, compute)
+        meeting = cuda.shared.array(WARP_SIZE, compute)
         own = cuda.local.array((2, held), compute, alignment=16) if scratch is None else scratch[cuda.blockIdx.x]
         weights, grads = own[0], own[1]
         row, stop, step = rows_of_team(rows, rows_per_block)

@@ -13,20 +13,21 @@ from numpy import int32, uint32
 
 from toolkit.core.context import Context
 from toolkit.devices.arrays import DeviceArray
-from toolkit.kernel.loops import rolled
-from toolkit.kernel.vectors import load, store
-from toolkit.kernel.warp import (
-    FULL_WARP,
+from toolkit.kernel import (
+    FULL_MASK,
     THREADS,
-    WARP,
+    WARP_SIZE,
     blocks_for,
     device_function,
     lane_index,
+    load,
+    rolled,
+    store,
     thread_index,
     warp_index,
 )
 
-WARPS = THREADS // WARP
+WARPS = THREADS // WARP_SIZE
 TILE = 256
 """The entries that one warp ranks."""
 DIGIT_BITS = 8
@@ -48,10 +49,10 @@ def scan_blocks(values, block_totals):
     value = load(values, index) if index < values.size else int32(0)
     running = value
     for level in range(5):
-        below = cuda.shfl_up_sync(FULL_WARP, running, 1 << level)
+        below = cuda.shfl_up_sync(FULL_MASK, running, 1 << level)
         if lane >= 1 << level:
             running = int32(running + below)
-    if lane == WARP - 1:
+    if lane == WARP_SIZE - 1:
         warp_totals[warp_index()] = running
     cuda.syncthreads()
     for warp in rolled(warp_index()):
@@ -85,19 +86,19 @@ def rank_in_tiles(ranks, counts, keys, tiles, shift, mask):
     tile, lane = grid_warp_index(), lane_index()
     if tile >= tiles:
         return
-    for step in rolled(TILE // WARP):
-        entry = tile * TILE + step * WARP + lane
+    for step in rolled(TILE // WARP_SIZE):
+        entry = tile * TILE + step * WARP_SIZE + lane
         key = load(keys, entry) if entry < keys.size else int32(-1)
         digit = int32(key >> shift & mask) if key >= 0 else int32(-1)
-        peers = uint32(cuda.match_any_sync(FULL_WARP, digit))
+        peers = uint32(cuda.match_any_sync(FULL_MASK, digit))
         peers_before = cuda.popc(uint32(peers & ((1 << lane) - 1)))
         seen = load(counts, digit * tiles + tile) if key >= 0 else int32(0)
-        cuda.syncwarp(FULL_WARP)
+        cuda.syncwarp(FULL_MASK)
         if key >= 0:
             store(ranks, entry, seen + peers_before)
             if peers_before == 0:
                 store(counts, digit * tiles + tile, seen + cuda.popc(peers))
-        cuda.syncwarp(FULL_WARP)
+        cuda.syncwarp(FULL_MASK)
 
 
 class Counted(NamedTuple):

@@ -13,9 +13,21 @@ from toolkit.core.context import Context
 from toolkit.core.selected_rows import EMPTY
 from toolkit.devices.arrays import DeviceArray
 from toolkit.dtypes import compute_dtype
-from toolkit.kernel.loops import rolled
-from toolkit.kernel.vectors import item, like, load, load_vector, splat, store, vector_width
-from toolkit.kernel.warp import THREADS, blocks_for, device_function, divide, report, thread_index
+from toolkit.kernel import (
+    THREADS,
+    blocks_for,
+    cast_like,
+    device_function,
+    divmod32,
+    load,
+    load_vector,
+    report_error,
+    rolled,
+    splat,
+    store,
+    thread_index,
+    vector_width,
+)
 from toolkit.ops.embedding.selected_rows.ids import BAD_ID, Section, is_bad, row_in, selected_section, shard_section
 from toolkit.ops.sorting.cuda import exclusive_scan, sort_keys
 
@@ -28,7 +40,7 @@ _is_bad, _row_in = device_function(is_bad), device_function(row_in)
 def checked_row(errors, row_id, section):
     """The id's row in the section, or EMPTY."""
     if _is_bad(row_id, section):
-        report(errors, BAD_ID, row_id, section.height, 0)
+        report_error(errors, BAD_ID, row_id, section.height, 0)
     return int32(_row_in(row_id, section))
 
 
@@ -87,10 +99,10 @@ def _sum_kernels(width: int) -> tuple[Any, Any]:
         if first >= chunk_sums.size:
             return
         columns = value.shape[1]
-        chunk, column = divide(first, columns)
+        chunk, column = divmod32(first, columns)
         key = load(keys, chunk * CHUNK)
         if key != held and key == load(keys, chunk * CHUNK + CHUNK - 1):
-            total = splat(like(value, 0), width)
+            total = splat(cast_like(value, 0), width)
             for term in rolled(CHUNK):
                 total += load_vector(value, load(order, chunk * CHUNK + term) * columns + column, width)
             store(chunk_sums, first, total)
@@ -102,12 +114,12 @@ def _sum_kernels(width: int) -> tuple[Any, Any]:
         if first >= out.size:
             return
         columns = out.shape[1]
-        slot, column = divide(first, columns)
+        slot, column = divmod32(first, columns)
         span = load_vector(spans, 2 * slot, 2)
-        place, stop = uint32(item(span, 0)), uint32(item(span, 1))
-        total = splat(like(out, 0), width)
+        place, stop = uint32(span[0]), uint32(span[1])
+        total = splat(cast_like(out, 0), width)
         while place < stop:
-            chunk, skipped = divide(place, CHUNK)
+            chunk, skipped = divmod32(place, CHUNK)
             if skipped == 0 and stop - place >= CHUNK:
                 total += load_vector(chunk_sums, chunk * columns + column, width)
                 place = uint32(place + CHUNK)

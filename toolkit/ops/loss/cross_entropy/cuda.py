@@ -15,18 +15,23 @@ from numpy import int64, uint32
 from toolkit.core.context import Context
 from toolkit.devices.arrays import flat
 from toolkit.dtypes import compute_dtype
-from toolkit.kernel.vectors import (
-    ACCESS_BYTES,
+from toolkit.kernel import (
+    THREADS,
+    WARP_SIZE,
+    block_max,
+    block_sum,
+    device_function,
     load,
     load_vector,
     map_vector,
     maximum,
+    report_error,
     splat,
     store,
     vector_max,
     vector_sum,
 )
-from toolkit.kernel.warp import THREADS, WARP, block_max, block_sum, device_function, report
+from toolkit.kernel.vectors import ACCESS_BYTES
 from toolkit.ops.loss.cross_entropy.op import BAD_LABEL
 
 NARROW_ROW = 2048  # up to here, one warp is enough for a row
@@ -53,7 +58,7 @@ def _forward_kernel(width: int, compute: Any) -> Any:
         logits, labels, shift, total, picked, counted, largest, errors, columns, first_class, classes, ignore_index
     ):
         """Each thread keeps a running maximum and a sum of exponentials below it, so the row is read once."""
-        meeting = cuda.shared.array(WARP, compute)
+        meeting = cuda.shared.array(WARP_SIZE, compute)
         row = uint32(cuda.blockIdx.x)
         first, label = uint32(row * columns), int64(load(labels, row))
         is_counted = label != ignore_index and 0 <= label < classes
@@ -77,7 +82,7 @@ def _forward_kernel(width: int, compute: Any) -> Any:
 
         if cuda.threadIdx.x == 0:
             if not is_counted and label != ignore_index:
-                report(errors, BAD_LABEL, label, classes - 1, ignore_index)
+                report_error(errors, BAD_LABEL, label, classes - 1, ignore_index)
             is_here = is_counted and first_class <= label < first_class + columns
             store(total, row, row_total)
             store(picked, row, load(logits, first + label - first_class) - top if is_here else compute(0))
@@ -123,7 +128,7 @@ def _launch(ctx: Context, kernel_for: Any, logits: Any, labels: Any, *others: An
     kernel = kernel_for(ACCESS_BYTES // logits.dtype.itemsize, compute_dtype(logits.dtype).type)
     settings = (columns, ctx.offset("logits")[-1], ctx.global_shape("logits")[-1], int(ignore_index))
     ctx.launch(
-        kernel, labels.size, WARP if columns <= NARROW_ROW else THREADS, *flat(logits, labels, *others), *settings
+        kernel, labels.size, WARP_SIZE if columns <= NARROW_ROW else THREADS, *flat(logits, labels, *others), *settings
     )
 
 

@@ -5,8 +5,19 @@ from numba import cuda
 from toolkit.core.context import Context
 from toolkit.devices.arrays import DeviceArray
 from toolkit.dtypes import compute_dtype
-from toolkit.kernel.vectors import like, load, store
-from toolkit.kernel.warp import THREADS, WARP, blocks_for, device_function, divide, lane_index, thread_index, warp_sum
+from toolkit.kernel import (
+    THREADS,
+    WARP_SIZE,
+    blocks_for,
+    cast_like,
+    device_function,
+    divmod32,
+    lane_index,
+    load,
+    store,
+    thread_index,
+    warp_sum,
+)
 from toolkit.ops.moe.aux_loss.op import loss_scale
 from toolkit.ops.reduce.cuda import reduce
 
@@ -19,9 +30,9 @@ def choices_of(expert_offset, expert):
 @cuda.jit
 def aux_loss(loss, gate_sums, expert_offset, scale):
     """One warp: scale * dot(gate_sums, choices)."""
-    total = like(scale, 0)
-    for expert in range(lane_index(), gate_sums.size, WARP):
-        total += load(gate_sums, expert) * like(scale, choices_of(expert_offset, expert))
+    total = cast_like(scale, 0)
+    for expert in range(lane_index(), gate_sums.size, WARP_SIZE):
+        total += load(gate_sums, expert) * cast_like(scale, choices_of(expert_offset, expert))
     total = warp_sum(total)
     if lane_index() == 0:
         store(loss, 0, scale * total)
@@ -32,14 +43,16 @@ def aux_loss_backward(gates_grad, expert_offset, loss_grad, scale):
     """One thread a gate. Every token has the same gradient."""
     index = thread_index()
     if index < gates_grad.size:
-        expert = divide(index, expert_offset.size)[1]
-        store(gates_grad, index, load(loss_grad, 0) * scale * like(scale, choices_of(expert_offset, expert)))
+        expert = divmod32(index, expert_offset.size)[1]
+        store(gates_grad, index, load(loss_grad, 0) * scale * cast_like(scale, choices_of(expert_offset, expert)))
 
 
 def forward(ctx: Context, gates: DeviceArray, expert_offset: DeviceArray, loss: DeviceArray, *, k: int = 1) -> None:
     gate_sums = ctx.empty(expert_offset.shape, compute_dtype(gates.dtype))
     reduce(ctx, gates, gate_sums, axes=(0,))
-    ctx.launch(aux_loss, 1, WARP, loss.reshape(1), gate_sums, expert_offset, gate_sums.dtype.type(loss_scale(ctx, k)))
+    ctx.launch(
+        aux_loss, 1, WARP_SIZE, loss.reshape(1), gate_sums, expert_offset, gate_sums.dtype.type(loss_scale(ctx, k))
+    )
 
 
 def backward(ctx: Context, *arrays: DeviceArray, k: int = 1) -> None:

@@ -11,18 +11,24 @@ from numpy import int32, uint32
 
 from toolkit.core.context import Context
 from toolkit.devices.arrays import DeviceArray
-from toolkit.kernel.loops import rolled
-from toolkit.kernel.vectors import like, load, load_vector, splat, store, vector_sum, vector_width
-from toolkit.kernel.warp import (
-    FULL_WARP,
+from toolkit.kernel import (
+    FULL_MASK,
     THREADS,
-    WARP,
+    WARP_SIZE,
     blocks_for,
+    cast_like,
     device_function,
-    divide,
+    divmod32,
     lane_index,
-    report,
+    load,
+    load_vector,
+    report_error,
+    rolled,
+    splat,
+    store,
     thread_index,
+    vector_sum,
+    vector_width,
     warp_sum,
 )
 from toolkit.ops.moe.combine import slots as addressing
@@ -39,14 +45,14 @@ def locate_rows(errors, rows, used, weights, scatter_index, slots, first_token):
     if pair >= weights.size:
         return
     tokens, k = weights.shape
-    token, choice = divide(pair, k)
+    token, choice = divmod32(pair, k)
     named, weight = load(scatter_index, choice * tokens + token), load(weights, pair)
     row = NO_ROW if is_dropped(named, weight) else local_row(named, slots)
     if row == NO_ROW and (named != 0 or weight != 0):
-        report(errors, BAD_ROW, named, first_token + token, slots.experts * slots.total)
+        report_error(errors, BAD_ROW, named, first_token + token, slots.experts * slots.total)
     if used is not None:  # noqa: SIM102  (Numba prunes only a plain test for None)
         if row != NO_ROW and weight != 0 and cuda.atomic.exch(used, row, 1) != 0:
-            report(errors, REPEATED_ROW, named, 0, 0)
+            report_error(errors, REPEATED_ROW, named, 0, 0)
             row = NO_ROW
     store(rows, pair, row)
 
@@ -68,8 +74,8 @@ def _zero_kernel(width: int) -> Any:
         """One warp a row."""
         row, columns = grid_warp_index(), buffer.shape[1]
         if row < used.size and load(used, row) == 0:
-            for column in range(lane_index() * width, columns, WARP * width):
-                store(buffer, row * columns + column, splat(like(buffer, 0), width))
+            for column in range(lane_index() * width, columns, WARP_SIZE * width):
+                store(buffer, row * columns + column, splat(cast_like(buffer, 0), width))
 
     return zero_unused_rows
 
@@ -88,12 +94,12 @@ def _gather_kernel(width: int) -> Any:
         if first >= out.size:
             return
         columns, k = out.shape[1], rows.shape[1]
-        token, column = divide(first, columns)
-        total = splat(like(out, 0), width)
+        token, column = divmod32(first, columns)
+        total = splat(cast_like(out, 0), width)
         for choice in rolled(k):
-            row, weight = load(rows, token * k + choice), like(out, 1)
+            row, weight = load(rows, token * k + choice), cast_like(out, 1)
             if weights is not None:
-                weight = like(out, load(weights, token * k + choice))
+                weight = cast_like(out, load(weights, token * k + choice))
             if row != NO_ROW and weight != 0:
                 total += weight * load_vector(buffer, row * columns + column, width)
         store(out, first, total)
@@ -118,19 +124,19 @@ def _backward_kernel(width: int) -> Any:
         (tokens, k), columns = rows.shape, y.shape[1]
         if token >= tokens:
             return
-        for first_choice in range(0, k, WARP):
-            pair, choices = token * k + first_choice + lane, min(k - first_choice, WARP)
-            own_row, own_weight, own_dot = int32(NO_ROW), like(y, 0), like(y, 0)
+        for first_choice in range(0, k, WARP_SIZE):
+            pair, choices = token * k + first_choice + lane, min(k - first_choice, WARP_SIZE)
+            own_row, own_weight, own_dot = int32(NO_ROW), cast_like(y, 0), cast_like(y, 0)
             if lane < choices:
-                own_row, own_weight = load(rows, pair), like(y, load(weights, pair))
-            for first_column in range(0, columns, WARP * width):
+                own_row, own_weight = load(rows, pair), cast_like(y, load(weights, pair))
+            for first_column in range(0, columns, WARP_SIZE * width):
                 column = first_column + lane * width
-                grads = splat(like(y, 0), width)
+                grads = splat(cast_like(y, 0), width)
                 if column < columns:
                     grads = load_vector(out_grad, token * columns + column, width)
                 for choice in rolled(choices):
-                    row = cuda.shfl_sync(FULL_WARP, own_row, choice)
-                    weight, dot = cuda.shfl_sync(FULL_WARP, own_weight, choice), like(y, 0)
+                    row = cuda.shfl_sync(FULL_MASK, own_row, choice)
+                    weight, dot = cuda.shfl_sync(FULL_MASK, own_weight, choice), cast_like(y, 0)
                     if row != NO_ROW and column < columns:
                         dot = vector_sum(grads * load_vector(y, row * columns + column, width))
                         if weight != 0:

@@ -12,18 +12,22 @@ from numpy import int32, uint32
 
 from toolkit.core.context import Context
 from toolkit.devices.arrays import DeviceArray
-from toolkit.kernel.loops import rolled
-from toolkit.kernel.vectors import like, load, load_vector, store, vector_width
-from toolkit.kernel.warp import (
-    FULL_WARP,
+from toolkit.kernel import (
+    FULL_MASK,
     THREADS,
-    WARP,
+    WARP_SIZE,
     blocks_for,
+    cast_like,
     device_function,
-    divide,
+    divmod32,
     lane_index,
-    report,
+    load,
+    load_vector,
+    report_error,
+    rolled,
+    store,
     thread_index,
+    vector_width,
 )
 from toolkit.ops.moe.combine.cuda import gather, is_dropped, locate, zero_unused
 from toolkit.ops.moe.combine.slots import NO_ROW, as_rows, slots_of
@@ -42,7 +46,7 @@ def beats(score, expert, other_score, other_expert):
 @device_function
 def queue_entry(queues, group_tiles, token, choice, k):
     """A pair's group, and its place in the line of all pairs, where every group starts a new tile."""
-    group, member = divide(token, queues.group_tokens)
+    group, member = divmod32(token, queues.group_tokens)
     place = choice * queues.group_tokens + member if queues.is_padded else member * k + choice
     return group, uint32(group * group_tiles * TILE + place)
 
@@ -54,21 +58,21 @@ def choose_experts(errors, expert_id, line, gates, bias, queues, group_tiles, fi
     (tokens, experts), k = gates.shape, expert_id.shape[1]
     if token >= tokens:
         return
-    last_score, last_expert = like(gates, math.inf), int32(-1)
+    last_score, last_expert = cast_like(gates, math.inf), int32(-1)
     for choice in rolled(k):
-        best_score, best = like(gates, -math.inf), int32(NO_EXPERT)
-        for expert in range(lane, experts, WARP):
+        best_score, best = cast_like(gates, -math.inf), int32(NO_EXPERT)
+        for expert in range(lane, experts, WARP_SIZE):
             score = load(gates, token * experts + expert)
             if bias is not None:
-                score += like(score, load(bias, expert))
+                score += cast_like(score, load(bias, expert))
             if score != score:
-                report(errors, NAN_GATE, first_token + token, expert, 0)
-                score = like(score, -math.inf)
+                report_error(errors, NAN_GATE, first_token + token, expert, 0)
+                score = cast_like(score, -math.inf)
             if beats(last_score, last_expert, score, expert) and beats(score, expert, best_score, best):
                 best_score, best = score, int32(expert)
         for level in range(5):
-            rival_score = cuda.shfl_xor_sync(FULL_WARP, best_score, 16 >> level)
-            rival = cuda.shfl_xor_sync(FULL_WARP, best, 16 >> level)
+            rival_score = cuda.shfl_xor_sync(FULL_MASK, best_score, 16 >> level)
+            rival = cuda.shfl_xor_sync(FULL_MASK, best, 16 >> level)
             if beats(rival_score, rival, best_score, best):
                 best_score, best = rival_score, rival
         if lane == 0:
@@ -84,19 +88,19 @@ def assign_slots(weights, scatter_index, rows, used, gates, expert_id, ranks, st
     if pair >= expert_id.size:
         return
     (tokens, experts), k = gates.shape, expert_id.shape[1]
-    token, choice = divide(pair, k)
+    token, choice = divmod32(pair, k)
     expert = load(expert_id, pair)
     group, entry = queue_entry(queues, group_tiles, token, choice, k)
     place = sorted_place(ranks, starts, tiles, entry, expert)
     position = place - load(starts, expert * tiles + group * group_tiles)
-    named, row, weight = 0, NO_ROW, like(gates, 0)
+    named, row, weight = 0, NO_ROW, cast_like(gates, 0)
     if position < queues.capacity:
         named, row = place, place
         if queues.is_padded:
             named, row = _padded_row(queues, expert, group, position)
         weight = load(gates, token * experts + expert)
         if is_dropped(named, weight):
-            weight = like(gates, -0.0)
+            weight = cast_like(gates, -0.0)
         store(used, row, 1)
     store(weights, pair, weight)
     store(scatter_index, choice * tokens + token, named)
@@ -120,7 +124,7 @@ def _spread_kernel(width: int) -> Any:
         if first >= x.size:
             return
         columns, k = x.shape[1], rows.shape[1]
-        token, column = divide(first, columns)
+        token, column = divmod32(first, columns)
         values = load_vector(x, first, width)
         for choice in rolled(k):
             row = load(rows, token * k + choice)
@@ -137,10 +141,10 @@ def scatter_gate_grads(errors, gates_grad, weights_grad, weights, scatter_index,
     if pair >= weights.size:
         return
     tokens, experts = gates_grad.shape
-    token, choice = divide(pair, weights.shape[1])
+    token, choice = divmod32(pair, weights.shape[1])
     expert = load(expert_id, pair)
     if expert < 0 or expert >= experts:
-        report(errors, BAD_EXPERT, expert, first_token + token, experts)
+        report_error(errors, BAD_EXPERT, expert, first_token + token, experts)
     elif not is_dropped(load(scatter_index, choice * tokens + token), load(weights, pair)):
         store(gates_grad, token * experts + expert, load(weights_grad, pair))
 

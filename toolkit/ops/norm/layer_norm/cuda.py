@@ -9,9 +9,7 @@ from numpy import uint32
 
 from toolkit.core.context import Context
 from toolkit.devices.arrays import flat
-from toolkit.kernel.rows import RowLayout, row_layout
-from toolkit.kernel.vectors import load, load_vector, store
-from toolkit.kernel.warp import THREADS, WARP, blocks_for
+from toolkit.kernel import THREADS, WARP_SIZE, RowLayout, blocks_for, load, load_vector, row_layout, store
 from toolkit.ops.norm.layer_norm import cuda_steps as steps
 from toolkit.ops.norm.layer_norm.cuda_steps import inverse_deviation
 
@@ -29,7 +27,7 @@ def _forward_kernel(teams: RowLayout) -> Any:
         `spread` receives the variance, or rstd if `keeps_rstd`.
         """
         columns, rows_per_block, epsilon, keeps_rstd = settings
-        meeting = cuda.shared.array(WARP, compute)
+        meeting = cuda.shared.array(WARP_SIZE, compute)
         shared_scale = cuda.shared.array(staged, compute, alignment=16)
         shared_bias = cuda.shared.array(staged, compute, alignment=16)
         values = cuda.local.array(held, compute, alignment=16) if scratch is None else scratch[cuda.blockIdx.x, 0]
@@ -66,7 +64,7 @@ def _backward_kernel(teams: RowLayout) -> Any:
         A thread meets the same columns in every row, so it also sums the parameter gradients for them.
         """
         columns, rows_per_block, epsilon, keeps_rstd = settings
-        meeting = cuda.shared.array(WARP, compute)
+        meeting = cuda.shared.array(WARP_SIZE, compute)
         shared_scale = cuda.shared.array(staged, compute, alignment=16)
         exchange = cuda.shared.array(exchanged, compute, alignment=16)
         own = cuda.local.array((4, held), compute, alignment=16) if scratch is None else scratch[cuda.blockIdx.x]

@@ -14,10 +14,7 @@ from numpy import uint32
 
 from toolkit.core.context import Context
 from toolkit.devices.arrays import DeviceArray
-from toolkit.kernel.loops import unrolled
-from toolkit.kernel.rows import RowLayout
-from toolkit.kernel.vectors import like, load, load_vector, splat, store, vector_sum
-from toolkit.kernel.warp import device_function
+from toolkit.kernel import RowLayout, cast_like, device_function, load, load_vector, splat, store, unrolled, vector_sum
 from toolkit.ops.reduce.cuda import reduce
 
 # Enough rows a block that its parameters, and its sums for their gradients, are a small part of its traffic.
@@ -26,7 +23,7 @@ FORWARD_ROWS, BACKWARD_ROWS = 16, 32
 
 @device_function
 def inverse_deviation(variance, epsilon):
-    return like(variance, 1) / math.sqrt(variance + epsilon)
+    return cast_like(variance, 1) / math.sqrt(variance + epsilon)
 
 
 @functools.cache
@@ -39,8 +36,8 @@ def centring(teams: RowLayout) -> Any:
         """Subtract its mean from a held row, and return the mean and the variance."""
         # Measured from the row's first element, a large mean costs no precision, and a constant row is exactly zero.
         origin = from_first_thread(load(values, locate(0, columns)[1]), meeting)
-        share = like(origin, 1) / like(origin, uint32(columns))
-        total = plain_total = squares = like(origin, 0)
+        share = cast_like(origin, 1) / cast_like(origin, uint32(columns))
+        total = plain_total = squares = cast_like(origin, 0)
         for slot in loop(slots):
             _, place, is_inside = locate(slot, columns)
             if is_inside:
@@ -90,7 +87,7 @@ def projecting(teams: RowLayout) -> Any:
         scale and bias.
         """
         normals, weighteds, scale_sums, bias_sums = held
-        along_ones = along_normal = like(mean, 0)
+        along_ones = along_normal = cast_like(mean, 0)
         for slot in loop(slots):
             column, place, is_inside = locate(slot, columns)
             if is_inside:
@@ -103,7 +100,7 @@ def projecting(teams: RowLayout) -> Any:
                 add_to(bias_sums, place, grad)
                 along_ones += vector_sum(weighted)
                 along_normal += vector_sum(weighted * normal)
-        share = like(mean, 1) / like(mean, uint32(columns))
+        share = cast_like(mean, 1) / cast_like(mean, uint32(columns))
         return team_sum(along_ones, meeting) * share, team_sum(along_normal, meeting) * share
 
     return project
@@ -118,7 +115,7 @@ def column_sums(teams: RowLayout) -> tuple[Any, Any, Any]:
     @device_function
     def clear(sums, columns):
         for slot in loop(slots):
-            store(sums, locate(slot, columns)[1], splat(like(sums, 0), width))
+            store(sums, locate(slot, columns)[1], splat(cast_like(sums, 0), width))
 
     @device_function
     def add_to(sums, place, pack):

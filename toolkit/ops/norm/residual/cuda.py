@@ -11,9 +11,20 @@ from numpy import int64, uint32
 
 from toolkit.core.context import Context
 from toolkit.devices.arrays import flat
-from toolkit.kernel.rows import RowLayout, row_layout
-from toolkit.kernel.vectors import keep_where, load, load_vector, store
-from toolkit.kernel.warp import WARP, blocks_for, device_function, kept_bits, strided_offset, walk
+from toolkit.kernel import (
+    WARP_SIZE,
+    RowLayout,
+    blocks_for,
+    device_function,
+    dropout_mask,
+    load,
+    load_vector,
+    mask_vector,
+    row_layout,
+    store,
+    strided_layout,
+    strided_offset,
+)
 from toolkit.ops.dropout.rows import global_rows
 from toolkit.ops.norm.layer_norm import cuda_steps as steps
 from toolkit.ops.norm.layer_norm.cuda_steps import inverse_deviation
@@ -40,7 +51,7 @@ def _drop(pack, own_key, global_row, column, dropping):
     has_key, key = own_key
     if not has_key:
         return pack * keep_scale
-    return keep_where(kept_bits(key, global_row, first_column + column, limit), pack * keep_scale)
+    return mask_vector(dropout_mask(key, global_row, first_column + column, limit), pack * keep_scale)
 
 
 @functools.cache
@@ -54,7 +65,7 @@ def _forward_kernel(teams: RowLayout, has_norm: bool) -> Any:
     def bias_dropout_residual(x, bias, residual, key, scale, shift, out, summed, mean, variance, scratch, settings):
         """One team a row: summed = residual + dropout(x + bias), and out = layer_norm(summed) or summed itself."""
         rows, columns, rows_per_block, epsilon, dropping = settings
-        meeting = cuda.shared.array(WARP, compute)
+        meeting = cuda.shared.array(WARP_SIZE, compute)
         shared_bias = cuda.shared.array(staged, compute, alignment=16)
         shared_scale = cuda.shared.array(staged, compute, alignment=16)
         shared_shift = cuda.shared.array(staged, compute, alignment=16)
@@ -105,7 +116,7 @@ def _backward_kernel(teams: RowLayout, has_norm: bool) -> Any:
     ):  # fmt: skip
         """One team a row: back through the layer norm to summed_grad, and through the same mask to x_grad."""
         rows, columns, rows_per_block, epsilon, dropping = settings
-        meeting = cuda.shared.array(WARP, compute)
+        meeting = cuda.shared.array(WARP_SIZE, compute)
         shared_scale = cuda.shared.array(staged, compute, alignment=16)
         exchange = cuda.shared.array(exchanged, compute, alignment=16)
         own = cuda.local.array((5, held), compute, alignment=16) if scratch is None else scratch[cuda.blockIdx.x]
@@ -153,7 +164,12 @@ def _lay_out(
     rows, columns, place = math.prod(x.shape[:-1]), x.shape[-1], global_rows(ctx, ctx.op.inputs[0], x.shape)
     teams = row_layout(columns, x.dtype, place.first_column)
     rows_per_block = teams.rows_per_block(rows, most_rows)
-    mask = (place.first, walk(place.sizes, place.strides), uint32(place.first_column), uint32(threshold(rate)))
+    mask = (
+        place.first,
+        strided_layout(place.sizes, place.strides),
+        uint32(place.first_column),
+        uint32(threshold(rate)),
+    )
     sizes = map(uint32, (rows, columns, rows_per_block))
     settings = (*sizes, teams.compute(epsilon or 0), (*mask, teams.compute(keep_scale)))
     return teams, blocks_for(rows, rows_per_block), settings

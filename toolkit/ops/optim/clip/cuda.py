@@ -8,9 +8,22 @@ from numpy import uint32
 
 from toolkit.core.context import Context
 from toolkit.devices.arrays import DeviceArray
-from toolkit.kernel.loops import rolled
-from toolkit.kernel.vectors import like, load, load_vector, splat, store, vector_sum, vector_width
-from toolkit.kernel.warp import THREADS, WARP, blocks_for, lane_index, thread_index, warp_sum
+from toolkit.kernel import (
+    THREADS,
+    WARP_SIZE,
+    blocks_for,
+    cast_like,
+    lane_index,
+    load,
+    load_vector,
+    rolled,
+    splat,
+    store,
+    thread_index,
+    vector_sum,
+    vector_width,
+    warp_sum,
+)
 from toolkit.ops.optim.clip.op import EPSILON
 from toolkit.ops.reduce.cuda import reduce
 from toolkit.ops.sorting.cuda import WARPS, grid_warp_index
@@ -23,11 +36,11 @@ def _squares_kernel(width: int) -> Any:
     @cuda.jit
     def sum_squares(sums, x):
         """One warp a chunk of x."""
-        chunk, total = grid_warp_index(), splat(like(x, 0), width)
+        chunk, total = grid_warp_index(), splat(cast_like(x, 0), width)
         if chunk >= sums.size:
             return
         for step in rolled(PACKS_A_THREAD):
-            first = uint32(((chunk * PACKS_A_THREAD + step) * WARP + lane_index()) * width)
+            first = uint32(((chunk * PACKS_A_THREAD + step) * WARP_SIZE + lane_index()) * width)
             if first < x.size:
                 values = load_vector(x, first, width)
                 total += values * values
@@ -44,7 +57,7 @@ def _clip_kernel(width: int) -> Any:
     def clip_to_norm(grad, norm, max_norm, epsilon):
         """One thread a pack. A NaN norm spreads to the gradient."""
         first, factor = uint32(thread_index() * width), max_norm / (load(norm, 0) + epsilon)
-        if first < grad.size and not factor >= like(factor, 1):
+        if first < grad.size and not factor >= cast_like(factor, 1):
             store(grad, first, load_vector(grad, first, width) * factor)
 
     return clip_to_norm
@@ -52,7 +65,7 @@ def _clip_kernel(width: int) -> Any:
 
 def sum_of_squares(ctx: Context, x: DeviceArray, out: DeviceArray) -> None:
     width = vector_width(x.size, x.dtype)
-    sums = ctx.empty((blocks_for(x.size, PACKS_A_THREAD * WARP * width),), out.dtype)
+    sums = ctx.empty((blocks_for(x.size, PACKS_A_THREAD * WARP_SIZE * width),), out.dtype)
     ctx.launch(_squares_kernel(width), blocks_for(sums.size, WARPS), THREADS, sums, x.reshape(-1))
     reduce(ctx, sums, out, axes=(0,))
 

@@ -10,8 +10,18 @@ from numpy import uint32
 from toolkit.core.context import Context
 from toolkit.devices.arrays import DeviceArray
 from toolkit.dtypes import compute_dtype
-from toolkit.kernel.vectors import like, load_unrounded, load_vector, map_vector, store, vector_width
-from toolkit.kernel.warp import THREADS, blocks_for, device_function, thread_index
+from toolkit.kernel import (
+    THREADS,
+    blocks_for,
+    cast_like,
+    device_function,
+    load_master,
+    load_vector,
+    map_vector,
+    store,
+    thread_index,
+    vector_width,
+)
 from toolkit.ops.optim.dense.formulas import adam_corrections, adam_settings
 
 _corrections = device_function(adam_corrections)
@@ -23,7 +33,7 @@ def _weight_access(width: int) -> tuple[Any, Any]:
     def load_weights(parameter, master, first):
         if master is None:
             return load_vector(parameter, first, width)
-        return load_unrounded(parameter, master, first, width)
+        return load_master(parameter, master, first, width)
 
     @device_function
     def store_weights(parameter, master, first, values):
@@ -41,11 +51,11 @@ def adamw_update(width: int) -> Any:
     @device_function
     def update(parameter, mean, square_mean, master, first, gradient, rate, steps, settings):
         """Update the pack at `first`: p -= rate * (weight_decay * p + m_hat / (sqrt(v_hat) + epsilon))."""
-        correction1, correction2 = _corrections(like(rate, steps), settings)
+        correction1, correction2 = _corrections(cast_like(rate, steps), settings)
         average, squares = load_vector(mean, first, width), load_vector(square_mean, first, width)
         average += settings.gain1 * (gradient - average)
         squares += settings.gain2 * (gradient * gradient - squares)
-        spread = map_vector(math.sqrt, squares) * (like(rate, 1) / math.sqrt(correction2)) + settings.epsilon
+        spread = map_vector(math.sqrt, squares) * (cast_like(rate, 1) / math.sqrt(correction2)) + settings.epsilon
         values = load_weights(parameter, master, first)
         values = values - rate * settings.weight_decay * values - rate / correction1 * average / spread
         store_weights(parameter, master, first, values)

@@ -8,8 +8,7 @@ from numpy import uint32
 
 from toolkit.core.context import Context
 from toolkit.devices.arrays import DeviceArray, flat
-from toolkit.kernel.vectors import load_unrounded, load_vector, store, vector_width
-from toolkit.kernel.warp import THREADS, blocks_for, thread_index
+from toolkit.kernel import THREADS, blocks_for, load_master, load_vector, store, thread_index, vector_width
 
 
 @functools.cache
@@ -19,7 +18,7 @@ def _kernel(width: int) -> Any:
         """One thread a pack."""
         first = uint32(thread_index() * width)
         if first < total.size:
-            values = load_unrounded(rounded, total, first, width) + load_vector(addend, first, width)
+            values = load_master(rounded, total, first, width) + load_vector(addend, first, width)
             store(total, first, values)
             store(rounded, first, values)
 

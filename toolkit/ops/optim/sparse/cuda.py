@@ -10,8 +10,7 @@ from toolkit.core.context import Context
 from toolkit.core.selected_rows import EMPTY
 from toolkit.devices.arrays import DeviceArray
 from toolkit.dtypes import compute_dtype
-from toolkit.kernel.vectors import load, load_vector, vector_width
-from toolkit.kernel.warp import THREADS, blocks_for, device_function, divide, thread_index
+from toolkit.kernel import THREADS, blocks_for, device_function, divmod32, load, load_vector, thread_index, vector_width
 from toolkit.ops.embedding.selected_rows.cuda import checked_rows
 from toolkit.ops.embedding.selected_rows.ids import shard_section
 from toolkit.ops.optim.dense.cuda import adamw_update, sgd_update
@@ -23,7 +22,7 @@ def place_in_table(errors, grad, rows, first):
     """Where the pack at `first` of `grad` belongs in the parameter, or EMPTY if nothing is to be written."""
     if first >= grad.size or errors[0] != 0:
         return EMPTY
-    slot, column = divide(first, grad.shape[1])
+    slot, column = divmod32(first, grad.shape[1])
     row = load(rows, slot)
     return EMPTY if row == EMPTY else row * grad.shape[1] + column
 
