@@ -153,15 +153,22 @@ def every_placement(ndim, mesh):
     return [list(each) for each in itertools.product(choices, repeat=mesh.ndim)]
 
 
-def scattered(array, mesh, placements, device="cpu"):
-    """Like `tk.shard`, but every rank of a partial axis holds a share, so a rule that skips a reduction is caught."""
+def scattered(array, mesh, placements, device="cpu", whole=False):
+    """Like `tk.shard`, but every rank of a partial axis holds a share, so a rule that skips a reduction is caught.
+
+    With `whole`, the shares are whole multiples of the value, so that whole numbers add up exactly.
+    """
     spec = tk.sharding.Spec.from_placements(array.shape, mesh, placements)
     if not spec.partial or array.dtype not in FLOATS:
         return tk.shard(array, mesh, placements, device, requires_grad=array.dtype in FLOATS)
     shares = normal(*(mesh.shape[dim] for dim in spec.partial), *array.shape, dtype=tk.float64, seed=5)
     axes = tuple(range(len(spec.partial)))
     # In proportion to each element, or the shares' rounding would swamp a small one.
-    shares = exact(array) * (shares + (1 - shares.sum(axes)) / np.prod(shares.shape[: len(axes)]))
+    shares = shares + (1 - shares.sum(axes)) / np.prod(shares.shape[: len(axes)])
+    if whole:
+        shares = np.round(shares)
+        shares[(0,) * len(axes)] += 1 - shares.sum(axes)
+    shares = exact(array) * shares
     pieces = [
         shares[(*(mesh.coordinates(rank)[dim] for dim in spec.partial), *spec.slices(rank), ...)].astype(array.dtype)
         for rank in range(mesh.size)

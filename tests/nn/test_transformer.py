@@ -5,9 +5,8 @@ import pytest
 
 import toolkit as tk
 from tests.bounded import Bounded
-from tests.ops.references import layer_norm, softmax
+from tests.ops.references import cross_entropy, layer_norm, softmax
 from tests.ops.test_activations import tanh_gelu_reference as gelu
-from tests.ops.test_cross_entropy import reference as cross_entropy
 from tests.support import assert_close, normal, parameter_noise
 
 DENSE = tk.nn.TransformerConfig(vocabulary=20, context=8, width=16, layers=2, heads=2, hidden=24)

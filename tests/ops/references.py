@@ -3,6 +3,7 @@
 import numpy as np
 
 from tests.bounded import bounded
+from toolkit.philox import philox, threshold
 
 
 def softmax(x, axis=-1):
@@ -38,3 +39,18 @@ def layer_norm(x, scale=1, bias=0, epsilon=1e-5, saved=None):
         (scale, lambda grad: (grad * again).reshape(-1, x.shape[-1]).sum(0)),
     )
     return scaled + bias, mean[..., 0], variance[..., 0]
+
+
+def dropout_mask(shape, rate, seed, call=0):
+    rows, columns = np.indices((int(np.prod(shape[:-1])), shape[-1]))
+    words = np.stack(philox(np.full(rows.shape, seed), np.full(rows.shape, call), rows, columns // 8))
+    draws = np.take_along_axis(words, (columns % 8 // 2)[None], 0)[0] >> (16 * (columns % 2)) & 0xFFFF
+    return (draws >= threshold(rate)).reshape(shape)
+
+
+def cross_entropy(logits, labels, reduction="mean", ignore_index=-100):
+    counted = labels != ignore_index
+    shifted = logits - logits.value.max(-1, keepdims=True)
+    picked = np.take_along_axis(shifted, np.where(counted, labels, 0)[..., None], -1)[..., 0]
+    losses = (np.log(np.exp(shifted).sum(-1)) - picked) * counted
+    return losses if reduction == "none" else losses.sum() / (counted.sum() if reduction == "mean" else 1)

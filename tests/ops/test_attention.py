@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import toolkit as tk
 from tests.bounded import Bounded
 from tests.ops import attention_reference as reference
-from tests.ops.test_dropout import reference_mask
+from tests.ops.references import dropout_mask
 from tests.support import (
     FLOATS,
     assert_close,
@@ -37,7 +37,7 @@ def make_mask(kind, shape, dtype=tk.float32):
 def check(device, sizes, dtype=tk.float32, mask=None, causal=False, rate=0.0):
     """Every element of the output and of the three gradients."""
     batch, queries, keys, heads, _, _ = sizes
-    factors = reference_mask((batch, heads, queries, keys), rate, seed=5) / (1 - rate) if rate else 1
+    factors = dropout_mask((batch, heads, queries, keys), rate, seed=5) / (1 - rate) if rate else 1
     tk.seed(5)
     assert_matches_reference(
         lambda *qkv: tk.ops.attention(*qkv, mask, causal, rate),
@@ -107,7 +107,7 @@ def test_dropout_gradients_are_right_despite_a_later_random_op(device):
         return out
 
     tk.seed(2)
-    factors = reference_mask((1, 2, 130, 130), 0.5, seed=2) * 2
+    factors = dropout_mask((1, 2, 130, 130), 0.5, seed=2) * 2
     assert_matches_reference(
         attend_then_draw,
         lambda *qkv: reference.attention(*qkv, dropout_factors=factors),

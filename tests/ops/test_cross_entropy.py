@@ -7,15 +7,8 @@ from hypothesis import strategies as st
 
 import toolkit as tk
 from tests.bounded import Bounded
+from tests.ops.references import cross_entropy as reference
 from tests.support import assert_close, assert_matches_reference, assert_sharding_changes_nothing, leaves, normal
-
-
-def reference(logits, labels, reduction="mean", ignore_index=-100):
-    counted = labels != ignore_index
-    shifted = logits - logits.value.max(-1, keepdims=True)
-    picked = np.take_along_axis(shifted, np.where(counted, labels, 0)[..., None], -1)[..., 0]
-    losses = (np.log(np.exp(shifted).sum(-1)) - picked) * counted
-    return losses if reduction == "none" else losses.sum() / (counted.sum() if reduction == "mean" else 1)
 
 
 def labels_for(logits, ignore_index=-100):

@@ -2,15 +2,9 @@ import numpy as np
 import pytest
 
 import toolkit as tk
+from tests.ops.references import dropout_mask
 from tests.support import FLOATS, assert_matches_reference, assert_sharding_changes_nothing, normal
-from toolkit.philox import philox, threshold
-
-
-def reference_mask(shape, rate, seed, call=0):
-    rows, columns = np.indices((int(np.prod(shape[:-1])), shape[-1]))
-    words = np.stack(philox(np.full(rows.shape, seed), np.full(rows.shape, call), rows, columns // 8))
-    draws = np.take_along_axis(words, (columns % 8 // 2)[None], 0)[0] >> (16 * (columns % 2)) & 0xFFFF
-    return (draws >= threshold(rate)).reshape(shape)
+from toolkit.philox import philox
 
 
 def test_philox_gives_the_published_answer():
@@ -25,7 +19,7 @@ def test_philox_gives_the_published_answer():
 )
 def test_every_device_draws_the_same_mask(device, shape, dtype):
     tk.seed(7)
-    mask = reference_mask(shape, 0.25, seed=7)
+    mask = dropout_mask(shape, 0.25, seed=7)
     arrays = [normal(*shape, dtype=dtype)]
     assert_matches_reference(lambda x: tk.ops.dropout(x, 0.25), lambda x: x * mask / 0.75, *arrays, device=device)
 

@@ -1,6 +1,4 @@
-"""Constants, changes of shape and `einsum`. tests/peers holds the same cases to PyTorch's values and gradients."""
-
-import functools
+"""Constants, changes of shape and `einsum`, beyond their rows in the op table."""
 
 import numpy as np
 import pytest
@@ -9,55 +7,16 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import toolkit as tk
-from tests.ops.everyday_cases import CASES, EQUATIONS
-from tests.program.models import assert_same
-from tests.support import assert_sharding_changes_nothing, every_placement, leaves, values_and_gradients
+from tests.support import every_placement
 from toolkit.dtypes import DTYPES
 
 MESH = tk.Mesh({"a": 2, "b": 3})
-IN_NUMPY = {
-    "squeeze": np.squeeze,
-    "squeeze some": lambda x: x[:, :, 0],
-    "unsqueeze": lambda x: x[:, None, :, None],
-    "flatten": lambda x: x.reshape(2, 12, 5),
-    "flatten a scalar": np.ravel,
-    "expand": lambda x: np.broadcast_to(x, (2, 4, 5)),
-    "stack": lambda x, y: np.stack([x, y, x], -2),
-    "split evenly": lambda x: x[:, 4:],
-    "split": lambda x: x[1:],
-    "roll": lambda x: np.roll(x, (1, -7), (0, -1)),
-    "roll flat": lambda x: np.roll(x, 3),
-    "pad": lambda x: np.pad(x, [(0, 0), (0, 1), (1, 2)], constant_values=-3),
-    "pad and cut": lambda x: np.pad(x[:-2, 1:], [(1, 0), (0, 2)]),
-    "like": lambda x: x * 0.5 + 2,
-} | {equation: functools.partial(np.einsum, equation) for equation in EQUATIONS}
 
 
 def whole_numbers(shapes):
     """Their sums of products are exact."""
     generator = np.random.default_rng(0)
     return [np.asarray(generator.integers(-4, 5, shape), np.float32) for shape in shapes]
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_values_on_each_device_and_replayed(device, name):
-    formula, *shapes = CASES[name]
-    arrays, function = whole_numbers(shapes), functools.partial(formula, tk)
-    out, grads = values_and_gradients(function, leaves(arrays, device))
-    assert_array_equal(out.numpy(), IN_NUMPY[name](*arrays), strict=True)
-    replayed = tk.to_static(function, cuda_graph=True)
-    for _ in range(3):
-        again, grads_again = values_and_gradients(replayed, leaves(arrays, device))
-        assert_same([again, *grads_again], [out, *grads])
-    assert replayed.trace_count == 1
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_gradients_and_placements(name):
-    formula, *shapes = CASES[name]
-    arrays, function = [each + 0.25 for each in whole_numbers(shapes)], functools.partial(formula, tk)
-    assert tk.check_grad(function, *map(np.asarray, arrays), device="cpu").ok
-    assert_sharding_changes_nothing(function, *map(np.asarray, arrays), samples=8)
 
 
 TERMS = st.text("abcd", max_size=3)

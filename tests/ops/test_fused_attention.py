@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 import toolkit as tk
 from tests.bounded import Bounded
-from tests.ops.references import layer_norm, softmax
-from tests.ops.test_dropout import reference_mask
+from tests.ops.references import dropout_mask, layer_norm, softmax
 from tests.support import (
     FLOATS,
     assert_all_close,
@@ -75,7 +74,7 @@ def reference(arrays, options):
         rate, upscales = options[prefix + "_rate"], "down" not in options.get(prefix + "_implementation", "")
         if options.get("is_test") or not rate:
             return value if upscales else value * (1 - rate)
-        saved[prefix + "_mask_out"] = mask = reference_mask(value.shape, rate, options[prefix + "_seed"])
+        saved[prefix + "_mask_out"] = mask = dropout_mask(value.shape, rate, options[prefix + "_seed"])
         return value * mask / (1 - rate if upscales and rate < 1 else 1)
 
     hidden = step("ln_out", norm(x, "", options["epsilon"])) if is_pre_norm else x.rounded()

@@ -1,30 +1,13 @@
-"""Changes of shape, `einsum`, containers and parameter groups against PyTorch."""
+"""Containers and parameter groups against PyTorch."""
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 import toolkit as tk
-from tests.ops.everyday_cases import CASES
-from tests.support import FLOATS, exact, leaves, normal
+from tests.support import normal
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("name", CASES)
-def test_values_and_gradients(torch, name, dtype):
-    """On numbers so small and whole that every dtype is exact."""
-    formula, *shapes = CASES[name]
-    generator = np.random.default_rng(0)
-    arrays = [np.asarray(generator.integers(-2, 3, shape)).astype(dtype) for shape in shapes]
-    ours, theirs = leaves(arrays, "cpu"), [torch.tensor(exact(each), requires_grad=True) for each in arrays]
-    out, expected = formula(tk, *ours), formula(torch, *theirs)
-    grad = np.asarray(generator.integers(-2, 3, out.shape), np.float64)
-    out.backward(grad)
-    expected.backward(torch.tensor(grad))
-    for got, wanted in zip([out, *(x.grad for x in ours)], [expected, *(x.grad for x in theirs)], strict=True):
-        assert_array_equal(got.numpy(), wanted.detach().numpy().astype(dtype), strict=True)
 
 
 def test_one_program_trains_alike_in_both(torch):
