@@ -96,3 +96,54 @@ def test_adam_counts_the_steps_of_each_parameter(device, wrap):
         late.grad = early.grad if count in (12, 13, 14, 18) else None
         step()
     np.testing.assert_allclose([early.item(), late.item()], [-20, -4], rtol=1e-6, equal_nan=False)
+
+
+def mixed_parameters(device):
+    mesh = tk.Mesh({"a": 3})
+    whole = [tk.tensor(normal(*shape), device=device, requires_grad=True) for shape in [(40, 8), (7,), (0, 3), (7,)]]
+    split = [tk.shard(normal(rows, 8), mesh, [tk.Shard(0)], device, requires_grad=True) for rows in (2, 5)]
+    others = [tk.shard(normal(5, 8), mesh, [each], device, requires_grad=True) for each in (tk.Replicate(),) * 2]
+    return [*whole, *split, *others, tk.tensor(normal(40, 8), tk.bfloat16, device, requires_grad=True)]
+
+
+@pytest.mark.parametrize("name", ["adamw", "sgd with momentum"])
+def test_parameters_that_share_a_call_step_as_they_would_alone(device, name):
+    kind, _, settings = CASES[name]
+    together, alone = mixed_parameters(device), mixed_parameters(device)
+    optimizers = [kind(together, **settings), *(kind([each], **settings) for each in alone)]
+    for step in range(5):
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        for index, pair in enumerate(zip(together, alone, strict=True)):
+            for each in pair if (step, index) != (1, 1) else ():  # so one parameter's step count falls behind
+                each.backward(normal(*each.shape, dtype=each.dtype, seed=10 * step + index))
+        for optimizer in optimizers if step != 1 else [*optimizers[:2], *optimizers[3:]]:
+            optimizer.step()
+    for found, expected in zip(together, alone, strict=True):
+        np.testing.assert_array_equal(found.numpy(), expected.numpy())
+
+
+def test_a_step_has_one_call_for_each_dtype_and_placement():
+    parameters = mixed_parameters("meta")
+    optimizer = tk.nn.AdamW(parameters)
+
+    def step():
+        for each in parameters:
+            each.grad = each.detach()
+        optimizer.step()
+
+    steps = [each for each in tk.to_static(step).trace().forward.steps if "adamw" in each.op]
+    assert [(each.op, len(each.mutates)) for each in steps] == [
+        *(("foreach_adamw", 3 * count) for count in (4, 2, 2)),
+        ("adamw", 4),
+    ]
+    assert sum(each.flops for each in steps) == 14 * sum(each.size for each in parameters)
+
+
+def test_a_gradient_that_does_not_fit_is_refused_among_others():
+    parameters = [tk.tensor(normal(3), device="cpu", requires_grad=True) for _ in range(3)]
+    optimizer = tk.nn.SGD(parameters)
+    for each, dtype in zip(parameters, (tk.float32, tk.float64, tk.float32), strict=True):
+        each.grad = tk.tensor(normal(3), dtype, "cpu")
+    with pytest.raises(TypeError, match="sgd: grad: got dtype float64, wanted float32"):
+        optimizer.step()

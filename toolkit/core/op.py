@@ -104,6 +104,8 @@ class Op:
         )
         self.is_users = registry.has_every_builtin
         """A user's launchers may read any Python state, and compute in plain NumPy."""
+        self.binds = not self.is_users
+        """Whether the cpu launcher's steps depend on nothing but the plan, so that they can be noted and repeated."""
         on_cpu = _replayed_whole(cpu) if self.is_users and callable(cpu) else cpu
         self._launchers = {"cuda": cuda, "cpu": on_cpu or (numpy and _numpy_launcher(self, numpy))}
         self._users_cuda_launcher = cuda if self.is_users else None  # for `to_static`: a graph fixes what it reads
@@ -130,6 +132,12 @@ class Op:
         if len(types) != len(self.outputs):
             raise ValueError(f"{self.name}: infer gave {found!r}, wanted a (shape, dtype) for each of {self.outputs}")
         return [each and TensorType(tuple(map(int, each[0])), np.dtype(each[1])) for each in types]
+
+    def count_flops(self, inputs: Sequence[Any], outputs: Sequence[Any], attrs: dict[str, Any]) -> int:
+        """For tensors of these types."""
+        if self.flops:
+            return int(self.flops(*inputs, **attrs))
+        return max(kind.size for kind in (*inputs, *outputs) if kind is not None)
 
     def launcher(self, family: str) -> Launcher:
         found = self._launchers[family]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -16,9 +17,12 @@ from toolkit.nn.ownership import count_replaced
 from toolkit.nn.param_groups import ParamGroup
 from toolkit.ops.memory.op import zeros_like
 from toolkit.ops.optim.dense.op import adamw_op, count_step_op, sgd_op
+from toolkit.ops.optim.foreach import foreach
 from toolkit.ops.optim.sparse.op import update
 
 State = dict[str, Tensor]
+Update = tuple[Tensor, Any, State]
+"""A parameter, its gradient and its state."""
 Parameters = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 
 
@@ -98,16 +102,23 @@ class Optimizer:
         """
         grads = [None if each._is_frozen else each.grad for each in self.parameters]
         self._check_in_use(grads)
+        # Dense gradients that need no reshard share one op call with the others of their group and placements.
+        batches: dict[Any, list[Update]] = {}
+        names = {group: set(self._state_names(group)) for group in self.param_groups}
+        for index, (parameter, grad, group) in enumerate(zip(self.parameters, grads, self._groups, strict=True)):
+            if grad is None:
+                continue
+            state, spec = self._state[index], parameter.spec
+            if state is None or not state.keys() >= names[group]:
+                with no_grad(), setting(recorder, None):  # it outlives any trace
+                    state = self._state[index] = self._new_state(parameter, group) | (state or {})
+            is_in_place = isinstance(grad, Tensor) and grad.spec.key == spec.key
+            kind = (parameter.dtype, spec.mesh, spec.placements) if is_in_place else index
+            batches.setdefault((group, kind), []).append((parameter, grad, state))
         with no_grad():
             count_step_op(self._steps)
-            for index, (parameter, grad, group) in enumerate(zip(self.parameters, grads, self._groups, strict=True)):
-                if grad is None:
-                    continue
-                state = self._state[index]
-                if state is None or not all(map(state.__contains__, self._state_names(group))):
-                    with setting(recorder, None):  # it outlives any trace
-                        state = self._state[index] = self._new_state(parameter, group) | (state or {})
-                self._update(group.rates[compute_dtype(parameter.dtype)], parameter, grad, state, **group.settings)
+            for (group, _), batch in batches.items():
+                self._update(group.rates[compute_dtype(batch[0][0].dtype)], batch, **group.settings)
 
     def _check_in_use(self, grads: list[Any]) -> None:
         """A parameter that got no new gradient may have been replaced in its model, which would then never learn."""
@@ -115,6 +126,8 @@ class Optimizer:
         last, is_traced = self._last_grads, recorder.get() is not None
         if not is_traced:
             self._last_grads = marks
+            if None not in marks and not any(map(operator.eq, marks, last)):
+                return
         trained = [index for index, each in enumerate(self.parameters) if not each._is_frozen]
         # In a trace, an old gradient cannot be told from a new one.
         idle = [index for index in trained if is_traced or marks[index] in (None, last[index])]
@@ -129,7 +142,7 @@ class Optimizer:
         elif trained and all(grad is None for grad in grads):
             warnings.warn("step: no parameter has a gradient; was backward called, and on this model?", stacklevel=3)
 
-    def _update(self, rate: Tensor, parameter: Tensor, grad: Any, state: State, **settings: Any) -> None:
+    def _update(self, rate: Tensor, batch: list[Update], **settings: Any) -> None:
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -207,8 +220,9 @@ class SGD(Optimizer):
     def _state_names(self, group: ParamGroup) -> tuple[str, ...]:
         return ("velocity",) if group.settings["momentum"] else ()
 
-    def _update(self, rate: Tensor, parameter: Tensor, grad: Any, state: State, **settings: Any) -> None:
-        update(sgd_op, rate, None, parameter, grad, state.get("velocity"), state.get("master"), **settings)
+    def _update(self, rate: Tensor, batch: list[Update], **settings: Any) -> None:
+        calls = [(rate, None, value, grad, state.get("velocity"), state.get("master")) for value, grad, state in batch]
+        update(sgd_op, calls, **settings)
 
 
 class AdamW(Optimizer):
@@ -233,11 +247,14 @@ class AdamW(Optimizer):
     def _state_names(self, group: ParamGroup) -> tuple[str, ...]:
         return "mean", "square_mean", "steps"
 
-    def _update(self, rate: Tensor, parameter: Tensor, grad: Any, state: State, **settings: Any) -> None:
-        count_step_op(state["steps"])
-        tensors = (rate, state["steps"], parameter, grad, state["mean"], state["square_mean"], state.get("master"))
+    def _update(self, rate: Tensor, batch: list[Update], **settings: Any) -> None:
+        foreach(count_step_op, [(state["steps"],) for _, _, state in batch])
+        calls = [
+            (rate, state["steps"], parameter, grad, state["mean"], state["square_mean"], state.get("master"))
+            for parameter, grad, state in batch
+        ]
         (beta1, beta2), decay = settings["betas"], settings.get("weight_decay", 0.0)
-        update(adamw_op, *tensors, beta1=beta1, beta2=beta2, epsilon=settings["eps"], weight_decay=decay)
+        update(adamw_op, calls, beta1=beta1, beta2=beta2, epsilon=settings["eps"], weight_decay=decay)
 
 
 class Adam(AdamW):

@@ -129,8 +129,7 @@ class Recorder:
         named = {
             name: self.value_of(each, name) for name, each in zip(op.inputs, inputs, strict=True) if each is not None
         }
-        sizes = [kind.size for kind in (*plan.input_types, *plan.output_types) if kind is not None]
-        flops = int(op.flops(*plan.input_types, **attrs)) if op.flops else max(sizes)
+        flops = op.count_flops(plan.input_types, plan.output_types, attrs)
         self._add(
             op.name,
             lambda *tensors: execute(plan, tensors, attrs),

@@ -71,7 +71,8 @@ def sgd(ctx: Context, *arrays: np.ndarray, momentum: float, weight_decay: float)
     _launch(ctx, sgd_range, arrays, *map(compute_dtype(arrays[2].dtype).type, (momentum, weight_decay)))
 
 
-def _count_step(errors: np.ndarray, step: np.ndarray) -> None:
+@kernel
+def _count_step(errors, step):
     step[0] += errors[0] == 0
 
 

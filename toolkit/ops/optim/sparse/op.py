@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from toolkit.core.arguments import check_dtype, check_given, check_shape
 from toolkit.core.op import Op, launchers
 from toolkit.core.selected_rows import SelectedRows
-from toolkit.core.tensor import Tensor
 from toolkit.ops.embedding.selected_rows.op import check_ids
 from toolkit.ops.optim.dense.op import adamw_op, check_state, sgd_op
+from toolkit.ops.optim.foreach import foreach
 from toolkit.ops.optim.sparse import rules
 
 
@@ -44,10 +45,11 @@ _SPARSE_FORMS = {dense: _sparse_form(dense) for dense in (sgd_op, adamw_op)}
 """Their `rows` must be distinct."""
 
 
-def update(op: Op, rate: Tensor, step: Tensor | None, parameter: Tensor, grad: Any, *state: Any, **attrs: Any) -> None:
-    """Call a dense optimizer op or, if `grad` is a `SelectedRows`, its sparse form with repeated rows summed."""
+def update(op: Op, calls: Sequence[Sequence[Any]], **attrs: Any) -> None:
+    """Call a dense optimizer op on each set of inputs. A `SelectedRows` comes alone, and gets the op's sparse form."""
+    rate, step, parameter, grad, *state = calls[0]
     if isinstance(grad, SelectedRows):
         merged = grad.placed_like(parameter).merge()
         _SPARSE_FORMS[op](rate, step, parameter, merged._value, *state, merged._rows, **attrs)
     else:
-        op(rate, step, parameter, grad, *state, **attrs)
+        foreach(op, calls, **attrs)
