@@ -154,3 +154,14 @@ def test_variables_are_described_only_in_a_debug_build():
     numba_compat.drop_variable_records()
     builds = library_of(kernel, lineinfo=True), library_of(kernel, debug=True, opt=False)
     assert ["DILocalVariable" in "".join(library.llvm_strs) for library in builds] == [False, True]
+
+
+def test_an_entry_point_is_the_code_for_those_types():
+    kernel, values = numba.njit(lambda x, factor: x[0] * factor), np.float32([3])
+    assert numba_compat.entry_point(kernel, (values, 2)) is kernel  # not compiled yet
+    assert numba_compat.entry_point(add_one, (1,)) is add_one
+    kernel(values, 2)
+    read_only = np.frombuffer(bytes(4), np.float32)
+    assert (entry := numba_compat.entry_point(kernel, (read_only, 2))) is not kernel
+    assert entry(values, 5) == 15
+    assert numba_compat.entry_point(kernel, (values, 0.5)) is kernel

@@ -93,6 +93,7 @@ def plant(monkeypatch, name, argument, spoil):
         arrays[index][...] = spoil(exact(arrays[index]), before)
 
     monkeypatch.setitem(op._launchers, "cpu", launch_and_spoil)
+    monkeypatch.setattr(op, "plans", {})  # those so far are bound to the right launcher
 
 
 def without_small_elements(values, before):

@@ -13,7 +13,7 @@ from tests.support import (
     normal,
 )
 from toolkit.ops.matmul import cpu
-from toolkit.ops.matmul.op import contract
+from toolkit.ops.matmul.op import contract, matmul_op
 
 TRANSPOSES = [(False, False), (False, True), (True, False), (True, True)]
 
@@ -99,6 +99,7 @@ def test_the_thread_count_changes_no_bit_on_cpu(monkeypatch, rows):
     results = []
     for threads in 1, 7:
         monkeypatch.setattr(cpu, "THREADS", threads)
+        monkeypatch.setattr(matmul_op, "plans", {})
         results.append(a @ b)
     assert_close(*results, tolerance=0)
 

@@ -11,6 +11,7 @@ from tests.support import assert_all_close, parameter_noise
 from toolkit.nn.gpt2 import hugging_face_name
 from toolkit.ops.matmul import launch
 from toolkit.ops.matmul.cpu import gemm
+from toolkit.ops.matmul.op import matmul_op
 
 pytestmark = pytest.mark.slow
 NAME = "distilbert/distilgpt2"
@@ -65,7 +66,7 @@ def with_running_sums(generator):
 def cuda_noises():
     """The cpu starts a new sum every 256 products. Thousands in one sum round more than the parameters do."""
     noisy = with_running_sums(np.random.default_rng(1))
-    with mock.patch.object(launch, "_gemm", lambda family: noisy):
+    with mock.patch.object(launch, "_gemm", lambda family: noisy), mock.patch.object(matmul_op, "plans", {}):
         return parameter_noise(lambda: tk.nn.load_gpt2(NAME, "cpu"), results)
 
 

@@ -27,7 +27,11 @@ watcher: ContextVar[Callable[..., None] | None] = ContextVar("watcher", default=
 
 
 def apply(op: Op, values: Sequence[Any], attrs: dict[str, Any]) -> tuple[Any, ...]:
-    inputs = as_tensors(*values)
+    inputs = values
+    for value in values:
+        if type(value) is not Tensor and value is not None:
+            inputs = as_tensors(*values)
+            break
     plan = plan_call(op, inputs, attrs)
     if plan.moves_inputs:
         inputs = _place_inputs(plan, inputs)
@@ -45,17 +49,24 @@ def apply(op: Op, values: Sequence[Any], attrs: dict[str, Any]) -> tuple[Any, ..
 
 
 def plan_call(op: Op, inputs: Sequence[Tensor | None], attrs: dict[str, Any]) -> Plan:
-    kinds = tuple([None if value is None else (value.spec, value.dtype, value._device) for value in inputs])
-    # The types are in the key because 1, 1.0 and True are equal, and `infer` may accept only one of them.
-    key = (kinds, op.rule, *attrs.items(), *map(type, attrs.values()))
+    parts = [op.rule, len(inputs)]
+    for value in inputs:
+        parts += (None,) if value is None else (value.spec.key, value.dtype, value._device)
+    for name, value in attrs.items():
+        parts += (name, value, type(value))  # 1, 1.0 and True are equal, but `infer` may accept only one of them
+    key: Any = tuple(parts)
     try:
-        plan = op.plans.get(key)
+        return op.plans[key]
+    except KeyError:
+        pass
     except TypeError:  # an attribute that cannot be hashed
-        return make_plan(op, kinds, attrs, op.rule)
-    if plan is None:
+        key = None
+    kinds = [None if value is None else (value.spec, value.dtype, value._device) for value in inputs]
+    plan = make_plan(op, kinds, attrs, op.rule)
+    if key is not None:
         if len(op.plans) >= _MAX_PLANS_PER_OP:
             op.plans.clear()
-        plan = op.plans[key] = make_plan(op, kinds, attrs, op.rule)
+        op.plans[key] = plan
     return plan
 
 
@@ -104,15 +115,15 @@ def run_launchers(plan: Plan, inputs: Sequence[Any], attrs: dict[str, Any]) -> l
     may_have_failed = False
     for run in plan.runs:
         arrays: list[Array] = []
-        outputs = []
         for value in inputs:
             arrays.append(None if value is None else value._pieces[run.piece_index])
         for kind in run.outputs:
-            outputs.append(kind and (arrays[0].reshape(kind.shape) if op.view else device.empty(*kind)))
+            arrays.append(kind and (arrays[0].reshape(kind.shape) if op.view else device.empty(kind.shape, kind.dtype)))
         if run.has_work and not op.view:
-            op.launcher(device.family)(run.context, *arrays, *outputs, **attrs)
+            if run.bound is None or capturing.get() or not run.bound.run(arrays, attrs):
+                run.call_launcher(arrays, attrs)
             may_have_failed |= run.context.reports_errors
-        made.append(outputs)
+        made.append(arrays[len(inputs) :])
     if (may_have_failed or plan.has_idle_ranks) and not capturing.get():
         plan.communicator.check_now(device)
     if watch := watcher.get():

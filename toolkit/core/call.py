@@ -42,8 +42,8 @@ class Call:
         self._wanted = [value is not None and value._requires_grad for value in inputs]
         values = (*inputs, *outputs)
         self._saved: dict[str, Saved | None] = {}
-        for name in plan.op.saves:
-            value = values[plan.op.arguments.index(name)]
+        for name, position in plan.saves:
+            value = values[position]
             self._saved[name] = None if value is None else Saved(value)
 
     def __getattr__(self, name: str) -> Any:
@@ -74,7 +74,7 @@ class Call:
         if op.backward is None:
             raise NotImplementedError(f"{op.name}: it has no backward; detach its inputs, or call it under no_grad()")
         found = op.backward(self, *output_grads)
-        grads = list(found) if isinstance(found, tuple | list) else [found]
+        grads = list(found) if isinstance(found, (tuple, list)) else [found]
         if len(grads) != len(op.inputs):
             raise ValueError(f"{op.name}: its backward gave {len(grads)} gradients, wanted one for each of {op.inputs}")
         return list(map(self._checked, op.inputs, grads, self._plan.input_types, self._wanted))

@@ -53,6 +53,20 @@ class GradientSum(dict[Any, Any]):
         return functools.reduce(operator.add, map(_finished, self.values())) if self else None
 
 
+def gathered(earlier: Any, grad: Any) -> GradientSum:
+    """`grad` with what came before it: a lone gradient, as most stay, or a `GradientSum`."""
+    terms = earlier
+    if type(earlier) is not GradientSum:
+        terms = GradientSum()
+        terms.add(earlier)
+    terms.add(grad)
+    return terms
+
+
+def total_of(arrived: Any) -> Any:
+    return arrived.total() if type(arrived) is GradientSum else arrived
+
+
 def _finished(terms: Any) -> Any:
     if type(terms) is list:
         return terms[0] + terms[1]

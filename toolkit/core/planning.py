@@ -11,9 +11,12 @@ import numpy as np
 
 from toolkit.comm import communicator
 from toolkit.comm.base import Communicator
+from toolkit.core.binding import BoundLaunch, bind
 from toolkit.core.context import Context
 from toolkit.core.op import Op, TensorType
+from toolkit.devices.arrays import Array
 from toolkit.devices.base import Device
+from toolkit.devices.graph import capturing
 from toolkit.dtypes import FLOATS
 from toolkit.sharding import Mesh, Replicate, Spec
 from toolkit.sharding.mesh import ONE_DEVICE
@@ -21,8 +24,10 @@ from toolkit.sharding.result import RuleResult, explained
 from toolkit.sharding.rules import EinsumRule, Shapes, Specs, mesh_of
 from toolkit.sharding.spec import replicated
 
+LAUNCHES_BEFORE_BINDING = 2  # binding costs as much as several calls, and many kinds of call are made once
 
-@dataclass(frozen=True)
+
+@dataclass(eq=False, slots=True)
 class Run:
     """One launcher call, made for the first of a set of ranks that hold the same inputs."""
 
@@ -31,6 +36,18 @@ class Run:
     outputs: tuple[TensorType | None, ...]
     """Their local shapes."""
     has_work: bool
+    launches: int = 0
+    bound: BoundLaunch | None = None
+    """What stands for the launcher once it has been called twice."""
+
+    def call_launcher(self, arrays: list[Array], attrs: dict[str, Any]) -> None:
+        context = self.context
+        launcher = context.op.launcher(context.device.family)
+        launcher(context, *arrays, **attrs)
+        if not capturing.get():
+            self.launches += 1
+            if self.launches == LAUNCHES_BEFORE_BINDING and context.op.binds and context.device.family == "cpu":
+                self.bound = bind(launcher, context, arrays, attrs)
 
 
 @dataclass(frozen=True)
@@ -65,6 +82,11 @@ class Plan:
             )
             for index, kind in enumerate(self.output_types)
         ]
+
+    @functools.cached_property
+    def saves(self) -> list[tuple[str, int]]:
+        """The name of each value that `backward` reads, and its position among the inputs and outputs."""
+        return [(name, self.op.arguments.index(name)) for name in self.op.saves]
 
     @functools.cached_property
     def tracked(self) -> list[tuple[int, bool]]:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import heapq
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from toolkit.core.gradient_sums import GradientSum
+from toolkit.core.gradient_sums import gathered, total_of
 from toolkit.core.recording import ReplayLog
 from toolkit.core.tensor import Tensor, clock
 
@@ -93,6 +92,10 @@ class _Restored(list[ReplayLog]):
             self.pop().release()
 
 
+def _only_places(edge: Any, ends: Container[Node]) -> bool:
+    return type(edge) is tuple and edge[0].name in _PLACEMENT_NODES and not edge[0].retained and edge[0] not in ends
+
+
 def propagate(
     roots: Sequence[Tensor],
     grads: Sequence[Any],
@@ -104,28 +107,29 @@ def propagate(
 
     With `with_retained`, the results that have asked for their gradients count as leaves too.
     """
-    waiting: dict[Node, list[GradientSum]] = {}
+    # What has arrived at each output of a node, and at each leaf: None, one gradient, or a `GradientSum`.
+    waiting: dict[Node, list[Any]] = {}
     latest_first: list[tuple[int, Node]] = []
-    reached: dict[Any, GradientSum] = {}
+    reached: dict[Any, Any] = {}
 
     def send(edges: Sequence[Any], gradients: Sequence[Any]) -> None:
-        # A queue, not recursion: a closure that calls itself is a cycle, and would keep the gradients alive.
-        queue = collections.deque(zip(edges, gradients, strict=True))
-        while queue:
-            edge, grad = queue.popleft()
-            if edge is None or grad is None:
+        for edge, grad in zip(edges, gradients, strict=True):
+            if grad is None:
                 continue
-            if isinstance(edge, Tensor) or edge[0] in ends:
-                reached.setdefault(edge, GradientSum()).add(grad)
+            is_dense = isinstance(grad, Tensor)
+            while not is_dense and _only_places(edge, ends):
+                edge = edge[0].edges[0]  # it stays sparse, and is placed when it reaches its table
+            if edge is None:
+                continue
+            if type(edge) is not tuple or edge[0] in ends:
+                reached[edge] = gathered(reached[edge], grad) if edge in reached else grad
                 continue
             node, index = edge
-            if node.name in _PLACEMENT_NODES and not isinstance(grad, Tensor) and not node.retained:
-                queue.append((node.edges[0], grad))  # it stays sparse, and is placed when it reaches its table
-                continue
             if node not in waiting:
-                waiting[node] = [GradientSum() for _ in range(node.output_count)]
+                waiting[node] = [None] * node.output_count
                 heapq.heappush(latest_first, (-node.time, node))
-            waiting[node][index].add(grad if isinstance(grad, Tensor) else grad.to_dense())
+            arrived, dense = waiting[node], grad if is_dense else grad.to_dense()
+            arrived[index] = dense if arrived[index] is None else gathered(arrived[index], dense)
 
     restored = _Restored()
     with no_grad(), setting(phase, "backward"), setting(retaining, retain_graph), contextlib.closing(restored):
@@ -139,12 +143,12 @@ def propagate(
                 )
             if restored or node.log:
                 restored.move_to(node)
-            totals = list(map(GradientSum.total, waiting.pop(node)))
+            totals = list(map(total_of, waiting.pop(node)))
             for index, find in node.retained if with_retained else ():
                 if totals[index] is not None and (result := find()) is not None:
-                    reached.setdefault(result, GradientSum()).add(totals[index])
+                    reached[result] = gathered(reached[result], totals[index]) if result in reached else totals[index]
             send(node.edges, node.backward(*totals))
             del totals
             if not retain_graph and not node.reusable:
                 node.backward = node.log = None
-        return [(edge, each.total()) for edge, each in reached.items()]
+        return [(edge, total_of(each)) for edge, each in reached.items()]

@@ -13,7 +13,7 @@ import numpy as np
 from toolkit.devices.arrays import Array, DeviceArray, Window, window
 from toolkit.devices.errors import RECORD_LENGTH, to_exception
 from toolkit.devices.graph import Calls, Graph, capturing, refuse_in_capture
-from toolkit.devices.pool import Pool
+from toolkit.devices.pool import Pool, as_block
 from toolkit.dtypes import int64
 
 
@@ -105,7 +105,7 @@ class Device(ABC):
 
     def block_for_graph(self, nbytes: int) -> Any:
         """A block for a graph's own pool, on loan from the device's. This serves pools of host memory."""
-        return self.pool.lend(nbytes, np.frombuffer, np.uint8, nbytes).data
+        return as_block(self.pool.lend(nbytes, np.frombuffer, np.uint8, nbytes))
 
     def bundle(self, calls: Calls) -> Callable[[], None]:
         """A function that makes these captured calls."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,15 +12,21 @@ import numpy as np
 from toolkit.devices.arrays import Window
 from toolkit.devices.base import Device
 from toolkit.devices.graph import capturing
-from toolkit.devices.pool import ALIGNMENT, Pool
+from toolkit.devices.pool import ALIGNMENT, Pool, as_block
 from toolkit.devices.threads import is_worth_threads, run_in_parallel
 
 
-def host_block(nbytes: int) -> memoryview:
-    """Aligned host memory. As a memoryview, so that views of an array made from it keep that array alive."""
+def host_block(nbytes: int) -> Any:
+    """Aligned host memory."""
     raw = np.empty(nbytes + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT
-    return raw[start : start + nbytes].data
+    return as_block(raw[start : start + nbytes])
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, Callable[[Any], np.ndarray]]:
+    """An array's bytes, and what makes it from a block."""
+    return math.prod(shape) * dtype.itemsize, functools.partial(np.ndarray, shape, dtype)  # type: ignore[arg-type]
 
 
 def _strided(part: Window) -> np.ndarray:
@@ -49,14 +56,18 @@ class CpuDevice(Device):
         self.pool = Pool(host_block)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        size = math.prod(shape)
-        return (capturing.get() or self).pool.lend(size * dtype.itemsize, np.frombuffer, dtype, size).reshape(shape)
+        nbytes, wrap = _layout(shape, dtype)
+        return (capturing.get() or self).pool.lend(nbytes, wrap)
 
     def upload(self, target: np.ndarray, values: np.ndarray) -> None:
         target[...] = values
 
     def download(self, array: np.ndarray) -> np.ndarray:
         return array.copy()
+
+    def check_now(self) -> None:
+        if self.errors[0]:
+            self.synchronize()
 
     def run(self, kernel: Callable[..., Any], *args: Any) -> None:
         """Call a kernel once, or note it in the graph that is being captured."""

@@ -52,7 +52,7 @@ class Graph:
             owner = value.base if isinstance(value.base, np.ndarray) else value
             if (twin := self.pool.twin(owner)) is not owner:
                 offset = value.ctypes.data - twin.ctypes.data
-                return np.ndarray(value.shape, value.dtype, twin.view(np.uint8), offset, value.strides)
+                return np.ndarray(value.shape, value.dtype, twin, offset, value.strides)
         return value
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import weakref
 from collections import defaultdict
@@ -17,6 +18,11 @@ def _size_class(nbytes: int) -> int:
     """Round up by at most an eighth, so that similar requests share blocks."""
     step = max(ALIGNMENT, 1 << max(nbytes.bit_length() - 4, 0))
     return max(-(-nbytes // step), 1) * step
+
+
+def as_block(memory: Any) -> Any:
+    """Host bytes in an object that NumPy cannot see through, so that views of an array on it keep that array alive."""
+    return (ctypes.c_char * memory.nbytes).from_buffer(memory)
 
 
 class Pool:

@@ -116,6 +116,18 @@ def load_result(context: Any, content: bytes) -> Any:
     return CompileResult._rebuild(context, *pickle.loads(content))
 
 
+def entry_point(function: Any, args: tuple[Any, ...]) -> Any:
+    """A cpu kernel's code for arguments like these, with writable arrays; else `function`. It checks no types."""
+    from numba.core import types
+    from numba.core.registry import CPUDispatcher
+
+    if not isinstance(function, CPUDispatcher):
+        return function
+    kinds = map(function.typeof_pyval, args)
+    signature = tuple(kind.copy(readonly=False) if isinstance(kind, types.Array) else kind for kind in kinds)
+    return function.overloads[signature].entry_point if signature in function.overloads else function
+
+
 def cpu_llvm(dispatcher: Any, name: str) -> str:
     """The LLVM IR of a function that has one signature, with `name` as its symbol."""
     (compiled,) = dispatcher.overloads.values()

@@ -55,7 +55,7 @@ class Spec:
     splits it, or several in mesh order. `partial` lists the mesh axes over which values must still be reduced.
     """
 
-    __slots__ = ("_hash", "_owners", "_regions", "mesh", "placements", "shape", "splits")
+    __slots__ = ("_hash", "_owners", "_regions", "key", "mesh", "placements", "shape", "splits")
 
     def __init__(
         self,
@@ -109,6 +109,7 @@ class Spec:
             tuple(dim for dim, split in enumerate(split_axes) if split == axis) for axis in range(len(shape))
         )
         self._hash = hash((self.shape, mesh, self.placements))
+        self.key = f"{self.shape} {mesh!r} {self.placements}"  # equal for equal Specs, and hashed with no Python call
         # Filled rank by rank, so that a Spec on a large mesh costs no more than one on a small one.
         self._regions: dict[int, tuple[Shape, Shape]] = {}
         self._owners: dict[int, int] = {}
