@@ -67,6 +67,19 @@ def test_16_bit_terms_are_added_in_float32(dtype, shape):
         np.testing.assert_array_equal(partial.reshard([target]).numpy(), np.full(shape, 3, dtype), strict=True)
 
 
+@pytest.mark.parametrize("dtype", [tk.float16, tk.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(), (5, 3)], ids=str)
+@pytest.mark.parametrize("wrap", [lambda function: function, tk.to_static(cuda_graph=True)], ids=["eager", "graph"])
+def test_a_16_bit_sum_over_two_mesh_axes_is_rounded_once(dtype, shape, wrap):
+    """Whichever axis goes first, its sums need more than 16 bits."""
+    pieces = [np.full(shape, value, dtype) for value in (4096, 1, 2, -4096)]
+    partial = tk.from_local(pieces, mesh_of_four(a=2, b=2), [Partial()] * 2, device="cpu")
+    for target in itertools.product([Replicate(), *map(Shard, range(len(shape)))], repeat=2):
+        reduce = wrap(lambda x, target=target: x.reshard(target))
+        for _ in range(3):
+            np.testing.assert_array_equal(reduce(partial).numpy(), np.full(shape, 3, dtype), strict=True)
+
+
 def test_a_max_keeps_a_nan_from_any_rank():
     pieces = np.where(np.eye(4, 5), np.nan, 1).astype(np.float32)
     found = tk.from_local(pieces, mesh_of_four(a=4), [Partial("max")], device="cpu").numpy()
@@ -133,6 +146,19 @@ def test_the_ledger_equals_the_bytes_handed_to_mpi(monkeypatch, dtype):
             source.reshard([CHOICES[index] for index in new])
         sent = sum(link.share("counts", [sum(group.sent for group in groups.values())]))
         assert sent == sum(entry.total_bytes for entry in log.entries), (old, new)
+
+
+@under_mpi
+def test_the_ledger_equals_the_bytes_of_an_unrounded_gradient(monkeypatch):
+    mesh, link = mesh_of_four(a=4), communicator(mesh_of_four(a=4))
+    bias = tk.shard(np.ones(5, tk.bfloat16), mesh, [Replicate()], "cpu", requires_grad=True)
+    x = tk.shard(np.ones((4, 5), tk.bfloat16), mesh, [Shard(0)], "cpu")
+    x.numpy()
+    monkeypatch.setattr(link, "_along", {0: CountingGroup(link._along[0])})
+    with tk.ledger() as log:
+        (x + bias).backward(x)
+    assert sum(link.share("counts", [link._along[0].sent])) == log.entries[0].total_bytes == 5 * 3 * (4 + 2)
+    assert bias.grad.tolist() == [4] * 5
 
 
 @under_mpi

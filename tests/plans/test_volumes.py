@@ -69,7 +69,9 @@ def test_experts_take_two_all_to_alls_each_way(axes, data):
 def test_data_parallel_reduces_each_gradient_once():
     model, entries = step({"dp": 4}, data="dp")
     assert Counter(each.collective for each in entries) == {"all_reduce": len(model.parameters())}
-    assert sent(entries) / BYTES == 2 * sum(each.size for each in model.parameters()) * 3 / 4
+    # The gradients of the positions and of the four products' biases are sums, whose terms travel in float32.
+    summed = LENGTH * WIDTH + (3 + 1 + 4 + 1) * WIDTH
+    assert sent(entries) == (2 * BYTES * sum(each.size for each in model.parameters()) + (4 - BYTES) * summed) * 3 / 4
 
 
 @pytest.mark.parametrize("tied", [True, False])

@@ -105,7 +105,7 @@ class Subject:
             grad = by_leaf.get(id(leaf))
             if grad is None:
                 return np.zeros(leaf.shape, leaf.dtype)
-            return (grad.placed_like(leaf) if isinstance(grad, SelectedRows) else grad).numpy()
+            return (grad.placed_like(leaf) if isinstance(grad, SelectedRows) else grad).numpy().astype(leaf.dtype)
 
         return {name: dense(inputs[name]) for name in self.differentiated}
 

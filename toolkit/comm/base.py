@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from toolkit.devices.arrays import Array, Window, window
 from toolkit.devices.base import Device
 from toolkit.sharding import Mesh, Partial, Spec
@@ -45,11 +47,14 @@ class Communicator(ABC):
                 made[spec.owner(rank)] = make(rank)
         return [made[spec.owner(rank)] for rank in self.ranks]
 
-    def run(self, step: Step, device: Device, pieces: Sequence[Array]) -> list[Array]:
-        """Carry out one step of a reshard. The result shares no memory with `pieces`."""
+    def run(self, step: Step, device: Device, pieces: Sequence[Array], dtype: np.dtype) -> list[Array]:
+        """Carry out one step of a reshard. The result shares no memory with `pieces`.
+
+        It has `dtype`, which only a step that adds may change: between 16 bits and float32.
+        """
         held = dict(zip(self.ranks, pieces, strict=True))
         if step.communicates:
-            return self.exchange(step, device, held)
+            return self.exchange(step, device, held, dtype)
 
         def keep(rank: int) -> Array:
             if step.target.placements[step.dim] == Partial("sum") and self.mesh.coordinates(rank)[step.dim] > 0:
@@ -71,5 +76,5 @@ class Communicator(ABC):
         device.check_now()
 
     @abstractmethod
-    def exchange(self, step: Step, device: Device, held: dict[int, Array]) -> list[Array]:
+    def exchange(self, step: Step, device: Device, held: dict[int, Array], dtype: np.dtype) -> list[Array]:
         """An all-gather, all-to-all, all-reduce or reduce-scatter, given the piece of each of `ranks`."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from toolkit.comm.base import Communicator, overlap
 from toolkit.devices.arrays import Array, Window
 from toolkit.devices.base import Device
@@ -16,7 +18,7 @@ class InProcess(Communicator):
     def __init__(self, mesh: Mesh) -> None:
         super().__init__(mesh, range(mesh.size))
 
-    def exchange(self, step: Step, device: Device, held: dict[int, Array]) -> list[Array]:
+    def exchange(self, step: Step, device: Device, held: dict[int, Array], dtype: np.dtype) -> list[Array]:
         source, target = step.source, step.target
         placement = source.placements[step.dim]
 
@@ -24,8 +26,8 @@ class InProcess(Communicator):
             senders = self.mesh.group(rank, step.dim)
             parts = [overlap(held[sender], source, sender, target, rank) for sender in senders]
             if isinstance(placement, Partial):
-                return _reduced(device, parts, placement.reduce)
-            joined = device.empty(target.region(rank)[1], held[rank].dtype)
+                return _reduced(device, parts, placement.reduce, dtype)
+            joined = device.empty(target.region(rank)[1], dtype)
             for sender, part in zip(senders, parts, strict=True):
                 device.copy(overlap(joined, target, rank, source, sender), part)
             return joined
@@ -33,14 +35,14 @@ class InProcess(Communicator):
         return self.each_distinct(target, receive)
 
 
-def _reduced(device: Device, parts: Sequence[Window], reduce: str) -> Array:
-    shape, dtype = parts[0].shape, parts[0].array.dtype
+def _reduced(device: Device, parts: Sequence[Window], reduce: str, dtype: np.dtype) -> Array:
+    shape, terms = parts[0].shape, parts[0].array.dtype
     # Two 16-bit terms are added in float32 by any kernel; more need a float32 total.
-    widens = reduce == "sum" and dtype in HALVES and len(parts) > 2
+    widens = reduce == "sum" and terms in HALVES and (len(parts) > 2 or dtype != terms)
     total = device.zeros(shape, float32) if widens else device.clone(parts[0])
     for part in parts[0 if widens else 1 :]:
         device.accumulate(total, part.array if part.shape == part.array.shape else device.clone(part), reduce)
-    if not widens:
+    if total.dtype == dtype:
         return total
     rounded = device.zeros(shape, dtype)
     device.accumulate(rounded, total)

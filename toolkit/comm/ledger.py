@@ -96,12 +96,12 @@ def ledger() -> Iterator[Ledger]:
         _open_ledgers.reset(token)
 
 
-def entry_for(step: Step, itemsize: int, cause: Cause) -> Entry:
-    axis, size = step.source.mesh.axis_names[step.dim], step.elements_sent * itemsize
-    return Entry(cause.op, cause.phase, step.kind, axis, size, cause.reason, step.source, step.target)
+def entry_for(step: Step, total_bytes: int, cause: Cause) -> Entry:
+    axis = step.source.mesh.axis_names[step.dim]
+    return Entry(cause.op, cause.phase, step.kind, axis, total_bytes, cause.reason, step.source, step.target)
 
 
-def record(step: Step, itemsize: int, cause: Cause) -> None:
+def record(step: Step, total_bytes: int, cause: Cause) -> None:
     if step.communicates:
         for log in _open_ledgers.get():
-            log.entries.append(entry_for(step, itemsize, cause))
+            log.entries.append(entry_for(step, total_bytes, cause))

@@ -34,14 +34,14 @@ class Mpi(Communicator):
     def share(self, doing: str, values: list[Any]) -> list[Any]:
         return self.job.share(doing, values[0])
 
-    def exchange(self, step: Step, device: Device, held: dict[int, Array]) -> list[Array]:
+    def exchange(self, step: Step, device: Device, held: dict[int, Array], dtype: np.dtype) -> list[Array]:
         piece = held[self.job.rank]
-        result = device.empty(step.target.region(self.job.rank)[1], piece.dtype)
+        result = device.empty(step.target.region(self.job.rank)[1], dtype)
         self._exchange_into(step, device, piece, result)
         return [result]
 
     def _exchange_into(self, step: Step, device: Device, piece: Array, result: Array) -> None:
-        doing = f"{step.kind} of {piece.dtype} {step.source} to {step.target} on {self.mesh}"
+        doing = f"{step.kind} of {piece.dtype} {step.source} to {result.dtype} {step.target} on {self.mesh}"
         self.job.agree(doing, device.synchronize)
         rank, members = self.job.rank, self.mesh.group(self.job.rank, step.dim)
         if step.dim not in self._along:
@@ -52,10 +52,9 @@ class Mpi(Communicator):
         # Views of what goes to each member, and of where each member's part lands.
         outgoing = [_view(own, overlap_slices(step.source, rank, step.target, member)) for member in members]
         incoming = [_view(received, overlap_slices(step.target, rank, step.source, member)) for member in members]
-        is_reduction = step.kind in ("all_reduce", "reduce_scatter")
-        if is_reduction and own.dtype in HALVES and step.source.reduce == "sum":
+        if step.adds and (own.dtype in HALVES or received.dtype in HALVES):
             _sum_in_float32(group, step, own, outgoing, received)
-        elif is_reduction:
+        elif step.kind in ("all_reduce", "reduce_scatter"):
             _reduce(group, step, own, outgoing, received)
         else:
             _move(group, step, own, outgoing, incoming)
@@ -73,30 +72,33 @@ def _reduce(group: Any, step: Step, own: np.ndarray, outgoing: list[np.ndarray],
 
 
 def _sum_in_float32(group: Any, step: Step, own: np.ndarray, outgoing: list[np.ndarray], received: np.ndarray) -> None:
-    """Each member gets its share of every term in 16 bits, and adds them. MPI's own sum would round at every hop."""
+    """Each member gets its share of every term as it is, and adds them. MPI's own sum would round at every hop."""
     shares = np.array_split(own.reshape(-1), group.size) if step.kind == "all_reduce" else outgoing
     counts = [share.size for share in shares]
     terms = np.empty((group.size, counts[group.rank]), own.dtype)
-    arriving = [terms.reshape(-1).view(np.uint16), [terms.shape[1]] * group.size]
-    group.Alltoallv([_packed(shares).view(np.uint16), counts], arriving)
+    arriving = [_bits(terms), [terms.shape[1]] * group.size]
+    group.Alltoallv([_bits(_packed(shares)), counts], arriving)
     with np.errstate(all="ignore"):
-        total = functools.reduce(np.add, terms[1:], terms[0].astype(float32)).astype(own.dtype)
+        total = functools.reduce(np.add, terms[1:], terms[0].astype(float32)).astype(received.dtype)
     if step.kind == "all_reduce":
-        group.Allgatherv(total.view(np.uint16), [received.reshape(-1).view(np.uint16), counts])
+        group.Allgatherv(_bits(total), [_bits(received), counts])
     else:
         received[...] = total.reshape(received.shape)
 
 
 def _move(group: Any, step: Step, own: np.ndarray, outgoing: list[np.ndarray], incoming: list[np.ndarray]) -> None:
-    bits = f"u{own.itemsize}"
     counts = [math.prod(part.shape) for part in incoming]
-    arrived = np.empty(sum(counts), bits)
+    arrived = np.empty(sum(counts), own.dtype)
     if step.kind == "all_gather":
-        group.Allgatherv(own.reshape(-1).view(bits), [arrived, counts])
+        group.Allgatherv(_bits(own), [_bits(arrived), counts])
     else:
-        group.Alltoallv([_packed(outgoing).view(bits), [part.size for part in outgoing]], [arrived, counts])
+        group.Alltoallv([_bits(_packed(outgoing)), [part.size for part in outgoing]], [_bits(arrived), counts])
     for part, flat in zip(incoming, np.split(arrived, np.cumsum(counts)[:-1]), strict=True):
-        part[...] = flat.view(own.dtype).reshape(part.shape)
+        part[...] = flat.reshape(part.shape)
+
+
+def _bits(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(f"u{array.itemsize}")
 
 
 def _view(array: Array, index: tuple[slice, ...]) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any
 
 from toolkit.core.creation import as_tensors
 from toolkit.core.planning import Plan
+from toolkit.core.reshard import is_unrounded, rounded_gradient
 from toolkit.core.selected_rows import SelectedRows
 from toolkit.core.tensor import Tensor
 from toolkit.sharding import Spec
@@ -73,11 +74,18 @@ class Call:
         op = self._plan.op
         if op.backward is None:
             raise NotImplementedError(f"{op.name}: it has no backward; detach its inputs, or call it under no_grad()")
+        if self._plan.rounds_gradients:
+            output_grads = tuple(map(self._rounded, self._plan.tracked, output_grads))
         found = op.backward(self, *output_grads)
         grads = list(found) if isinstance(found, (tuple, list)) else [found]
         if len(grads) != len(op.inputs):
             raise ValueError(f"{op.name}: its backward gave {len(grads)} gradients, wanted one for each of {op.inputs}")
         return list(map(self._checked, op.inputs, grads, self._plan.input_types, self._wanted))
+
+    def _rounded(self, output: tuple[int, bool], grad: Any) -> Any:
+        kind: Any = self._plan.output_types[output[0]]
+        is_ready = grad is None or grad.dtype == kind.dtype
+        return grad if is_ready else rounded_gradient(grad, kind.dtype, self._plan.op.name)
 
     def _checked(self, name: str, grad: Any, kind: Any, wanted: bool) -> Any:
         if grad is None or not wanted:
@@ -90,4 +98,4 @@ class Call:
             raise ValueError(
                 f"{self._plan.op.name}: its backward gave shape {grad.shape} for {name}, wanted {kind.shape}"
             )
-        return grad if grad.dtype == kind.dtype else grad.astype(kind.dtype)
+        return grad if grad.dtype == kind.dtype or is_unrounded(grad, kind.dtype) else grad.astype(kind.dtype)

@@ -35,7 +35,7 @@ class GradientSum(dict[Any, Any]):
     """Gradients on their way to one value. Those placed alike are added first, so partial sums are reduced once."""
 
     def add(self, grad: Any) -> None:
-        key = grad.spec if isinstance(grad, Tensor) else None
+        key = (grad.spec, grad.dtype) if isinstance(grad, Tensor) else None
         earlier = self.get(key)
         if earlier is None:
             self[key] = grad
@@ -50,7 +50,10 @@ class GradientSum(dict[Any, Any]):
             self[key] = [earlier, grad]  # if no third comes, one addition rounds once
 
     def total(self) -> Any:
-        return functools.reduce(operator.add, map(_finished, self.values())) if self else None
+        terms = list(map(_finished, self.values()))
+        if len({each.dtype for each in terms}) > 1:  # some are unrounded; a cast of the others would reduce them
+            terms = [functions.sum_gradient(each, (), False) if isinstance(each, Tensor) else each for each in terms]
+        return functools.reduce(operator.add, terms) if terms else None
 
 
 def gathered(earlier: Any, grad: Any) -> GradientSum:

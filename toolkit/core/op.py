@@ -63,6 +63,7 @@ class Op:
     """
 
     _untraced = ("plans", "_launchers")  # tells `to_static` that a trace depends on the other attributes
+    only_copies = False  # true of ours that do no arithmetic, whose backward therefore takes gradients of any dtype
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ from toolkit.core.op import Op, TensorType
 from toolkit.devices.arrays import Array
 from toolkit.devices.base import Device
 from toolkit.devices.graph import capturing
-from toolkit.dtypes import FLOATS
+from toolkit.dtypes import FLOATS, HALVES
 from toolkit.sharding import Mesh, Replicate, Spec
 from toolkit.sharding.mesh import ONE_DEVICE
 from toolkit.sharding.result import RuleResult, explained
@@ -96,6 +96,11 @@ class Plan:
             for index, kind in enumerate(self.output_types)
             if self.op.outputs[index] not in self.op.constant_outputs
         ]
+
+    @functools.cached_property
+    def rounds_gradients(self) -> bool:
+        """Whether an output's gradient may arrive unrounded, and must be completed before `backward` sees it."""
+        return not self.op.only_copies and any(kind and kind.dtype in HALVES for kind in self.output_types)
 
     @functools.cached_property
     def has_idle_ranks(self) -> bool:

@@ -6,10 +6,13 @@ import functools
 import weakref
 from collections.abc import Sequence
 
+import numpy as np
+
 from toolkit.comm import communicator, ledger
 from toolkit.core.recording import note_step, recorder
 from toolkit.core.tape import is_recorded, no_grad, phase, record
 from toolkit.core.tensor import Tensor
+from toolkit.dtypes import HALVES, compute_dtype, float32
 from toolkit.sharding import Mesh, Partial, Replicate, Spec
 from toolkit.sharding.mesh import ONE_DEVICE
 from toolkit.sharding.placements import Placement
@@ -26,29 +29,66 @@ def move(source: Tensor, target: Spec, op: str, reason: str) -> Tensor:
     return _link(source, transfer(source, target, ledger.Cause(op, phase.get(), reason)), op, reason)
 
 
-def transfer(source: Tensor, target: Spec, cause: ledger.Cause) -> Tensor:
-    """Run the steps of a reshard, off the tape."""
-    for step in plan_reshard(source.spec, target):
-        source = take_step(step, cause, source)
+@functools.lru_cache(maxsize=4096)
+def typed_steps(source: Spec, target: Spec, given: np.dtype, wanted: np.dtype) -> tuple[tuple[Step, np.dtype], ...]:
+    """The steps of a reshard, each with the dtype of its result. The last one that adds gives `wanted`.
+
+    Sums of 16-bit terms stay in float32 until then, so that they are rounded once however many mesh axes they cross.
+    """
+    steps = plan_reshard(source, target)
+    sums_left, dtype, typed = sum(step.adds for step in steps), given, []
+    for step in steps:
+        if step.adds:
+            sums_left -= 1
+            dtype = compute_dtype(given) if sums_left else wanted
+        typed.append((step, dtype))
+    return tuple(typed)
+
+
+def transfer(source: Tensor, target: Spec, cause: ledger.Cause, summed_to: np.dtype | None = None) -> Tensor:
+    """Run the steps of a reshard, off the tape. If any of them adds, the result has the dtype `summed_to`."""
+    for step, dtype in typed_steps(source.spec, target, source.dtype, source.dtype if summed_to is None else summed_to):
+        source = take_step(step, cause, source, dtype)
     return source
 
 
-def take_step(step: Step, cause: ledger.Cause, source: Tensor) -> Tensor:
-    moved = Tensor(step.target, source.dtype, source._device, [])
+def take_step(step: Step, cause: ledger.Cause, source: Tensor, dtype: np.dtype) -> Tensor:
+    moved = Tensor(step.target, dtype, source._device, [])
     if tracing := recorder.get():
         tracing.reshard(step, cause, source, moved)
     else:
         if source._pieces:
-            moved._pieces = communicator(step.target.mesh).run(step, source._device, source._pieces)
-        ledger.record(step, source.dtype.itemsize, cause)
-    return note_step(lambda again: take_step(step, cause._replace(phase=phase.get()), again), source, moved)
+            moved._pieces = communicator(step.target.mesh).run(step, source._device, source._pieces, dtype)
+        ledger.record(step, step.bytes_sent(source.dtype.itemsize, dtype.itemsize), cause)
+    return note_step(lambda again: take_step(step, cause._replace(phase=phase.get()), again, dtype), source, moved)
+
+
+def _move_gradient(grad: Tensor, target: Spec, dtype: np.dtype, op: str, reason: str) -> Tensor:
+    """`move` for the gradient of a value of that dtype: see `is_unrounded`."""
+    if dtype not in HALVES or grad.spec.mesh is ONE_DEVICE:
+        return move(grad, target, op, reason)
+    moved = transfer(grad, target, ledger.Cause(op, phase.get(), reason), float32 if target.partial else dtype)
+    return moved if target.partial else moved.astype(dtype)
+
+
+def is_unrounded(grad: Tensor, dtype: np.dtype) -> bool:
+    """Whether the gradient of a 16-bit value is a partial sum in float32.
+
+    It stays so through reshards and ops that only copy, and is rounded by the reduction that completes it.
+    """
+    return grad.dtype == float32 and dtype in HALVES and bool(grad.spec.partial)
+
+
+def rounded_gradient(grad: Tensor, dtype: np.dtype, op: str) -> Tensor:
+    return _move_gradient(grad, grad.spec.reduced(), dtype, op, "partial sums are reduced before they are rounded")
 
 
 def _link(source: Tensor, moved: Tensor, op: str, reason: str) -> Tensor:
-    origin, target = source.spec, moved.spec
+    origin, target, dtype = source.spec, moved.spec, source.dtype
 
     def move_back(grad: Tensor) -> list[Tensor]:
-        return [move(grad, _undone(grad.spec, origin, target), op, f"undoes the forward reshard ({reason})")]
+        undone = _undone(grad.spec, origin, target)
+        return [_move_gradient(grad, undone, dtype, op, f"undoes the forward reshard ({reason})")]
 
     record("reshard", [source], [moved], move_back)
     return moved
@@ -120,4 +160,11 @@ def gather(source: Tensor, op: str = "numpy", reason: str = "the host reads the 
 
 def place_gradient(grad: Tensor, leaf: Tensor) -> Tensor:
     reason = "a gradient ends up placed like its tensor"
-    return gather(grad, "grad", reason) if leaf.mesh is None else move(grad, leaf.spec, "grad", reason)
+    if leaf.mesh is not None:
+        placed = _move_gradient(grad, leaf.spec, leaf.dtype, "grad", reason)
+        if placed.dtype == leaf.dtype:
+            return placed
+        return move(rounded_gradient(placed, leaf.dtype, "grad"), leaf.spec, "grad", reason)  # the leaf is partial
+    if grad.dtype != leaf.dtype:
+        grad = _move_gradient(grad, replicated(grad.shape, grad.spec.mesh), leaf.dtype, "grad", reason)
+    return gather(grad, "grad", reason)

@@ -52,6 +52,7 @@ class TensorFunctions:
     power: Callable[[Tensor, float], Tensor]
     compare: Callable[[str, Any, Any], Tensor]
     sum: Reduction
+    sum_gradient: Reduction
     mean: Reduction
     max: Reduction
 

@@ -45,6 +45,7 @@ functions.matmul = matmul.matmul
 functions.power = activations.power
 functions.compare = arithmetic.compare
 functions.sum = reduce.total
+functions.sum_gradient = reduce.sum_gradient
 functions.mean = reduce.mean
 functions.max = reduce.largest
 

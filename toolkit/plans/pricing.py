@@ -8,7 +8,6 @@ from typing import Any
 
 from toolkit.comm.ledger import Ledger, entry_for
 from toolkit.plans.hardware import Hardware, as_hardware
-from toolkit.program.program import present
 from toolkit.program.static import trace_once
 
 
@@ -67,9 +66,7 @@ def price(function: Callable[..., Any], *args: Any, hardware: Hardware | str = "
     chip = as_hardware(hardware)
     program = trace_once(function, *args, **kwargs).forward
     log = Ledger()
-    for step in program.collectives:
-        exchange, cause = step.origin
-        log.entries.append(entry_for(exchange, present(step.inputs)[0].dtype.itemsize, cause))
+    log.entries += [entry_for(*step.transfer) for step in program.collectives]
     return Price(
         chip,
         log,

@@ -16,7 +16,7 @@ from toolkit.core.creation import from_pieces
 from toolkit.core.tensor import Tensor
 from toolkit.devices import get_device
 from toolkit.program.executor import Executor
-from toolkit.program.program import Program, Step
+from toolkit.program.program import Program, Step, present
 from toolkit.program.scope import Scope
 
 
@@ -85,9 +85,7 @@ class CapturedProgram:
         bound = {value.name: values[value.name] for value in (*program.parameters, *program.restored)}
         self._bound_names, self._bound_pieces = list(bound), [tensor._pieces for tensor in bound.values()]
         self._written = [name for name in (*self._inputs, *bound) if name in executor.written]
-        self._collectives = [
-            (step.origin, step.outputs[0].dtype.itemsize) for step in program.collectives if step.outputs[0]
-        ]
+        self._transfers = [step.transfer for step in program.collectives]
 
         # With versions of their own, so that a capture, in which nothing runs, counts as no write.
         fixed = self._inputs | {
@@ -118,8 +116,8 @@ class CapturedProgram:
             if name in self._inputs:
                 _copy(values[name], self._inputs[name]._pieces)
             values[name]._note_write()
-        for (step, cause), itemsize in self._collectives:
-            ledger.record(step, itemsize, cause)
+        for transfer in self._transfers:
+            ledger.record(*transfer)
         values.update(self._saved)
         return [_duplicate(output) for output in self._outputs]
 
@@ -128,15 +126,18 @@ def _capture_step(graph: Any, step: Step, inputs: list[Tensor]) -> Sequence[Any]
     """A collective between processes passes through the host, so the graph is cut around it."""
     if not step.collective or inputs[0].spec.mesh.comm == "local":
         return step.run(*inputs)
-    source, exchange = inputs[0], step.origin[0]
-    target = _empty_like(source, exchange.target)
-    graph.cut(lambda: _copy(target, communicator(source.spec.mesh).run(exchange, source._device, source._pieces)))
+    source, exchange, (result,) = inputs[0], step.origin[0], present(step.outputs)
+    target, link = _empty(result.spec, result.dtype, source._device), communicator(source.spec.mesh)
+    graph.cut(lambda: _copy(target, link.run(exchange, source._device, source._pieces, result.dtype)))
     return [target]
 
 
-def _empty_like(model: Tensor, spec: Any = None) -> Tensor:
-    spec, device = spec or model.spec, model._device
-    return from_pieces(spec, model.dtype, device, lambda rank: device.empty(spec.region(rank)[1], model.dtype))
+def _empty_like(model: Tensor) -> Tensor:
+    return _empty(model.spec, model.dtype, model._device)
+
+
+def _empty(spec: Any, dtype: Any, device: Any) -> Tensor:
+    return from_pieces(spec, dtype, device, lambda rank: device.empty(spec.region(rank)[1], dtype))
 
 
 def _copy(target: Tensor, pieces: Sequence[Any]) -> None:

@@ -67,6 +67,12 @@ class Step:
     origin: Any = field(default=None, repr=False)
     """The `Op`, or the reshard's step and its cause."""
 
+    @property
+    def transfer(self) -> tuple[Any, int, Any]:
+        """Of a collective, for the ledger: the reshard's step, its bytes over the whole mesh, and its cause."""
+        (exchange, cause), (source, result) = self.origin, present((*self.inputs, *self.outputs))
+        return exchange, exchange.bytes_sent(source.dtype.itemsize, result.dtype.itemsize), cause
+
     def __str__(self) -> str:
         arguments = [value.name for value in present(self.inputs)]
         arguments += [f"{name}={value}" for name, value in self.attrs.items() if not _is_off(value)]

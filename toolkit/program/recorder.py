@@ -143,15 +143,15 @@ class Recorder:
         )
 
     def reshard(self, step: reshard_plans.Step, cause: Cause, source: Tensor, moved: Tensor) -> None:
-        mesh = step.source.mesh
+        mesh, dtype = step.source.mesh, moved.dtype
         self._add(
             "slice_shard" if step.kind == "slice" else step.kind,
-            lambda tensor: [take_step(step, cause, tensor)],
+            lambda tensor: [take_step(step, cause, tensor, dtype)],
             [source],
             [moved],
             collective=step.kind if step.communicates else None,
             mesh_axis=mesh.axis_names[step.dim],
-            bytes_per_device=-(-step.elements_sent * source.dtype.itemsize // mesh.size),
+            bytes_per_device=-(-step.bytes_sent(source.dtype.itemsize, dtype.itemsize) // mesh.size),
             reason=cause.reason,
             origin=(step, cause),
         )

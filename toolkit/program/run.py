@@ -8,6 +8,7 @@ from typing import Any
 from toolkit.core.recording import recorder, replay_log
 from toolkit.core.tape import is_recorded
 from toolkit.core.tensor import Tensor
+from toolkit.dtypes import HALVES, float32
 from toolkit.program.executor import executor_cache
 from toolkit.program.graphs import GraphAttrs, run_as_graph
 from toolkit.program.program import Program, check_tensors
@@ -95,13 +96,18 @@ def run_program_grad(
     outputs = trace.forward.outputs
     if not isinstance(out_grad, list | tuple) or len(out_grad) != len(outputs):
         raise ValueError(f"out_grad: wanted a list with a tensor or None for each of the {len(outputs)} outputs")
-    for grad, value in zip(out_grad, outputs, strict=True):
+    unrounded: tuple[int, ...] = ()
+    for index, (grad, value) in enumerate(zip(out_grad, outputs, strict=True)):
         kind = (grad.shape, grad.dtype, grad.device) if isinstance(grad, Tensor) else type(grad).__name__
-        if grad is not None and kind != (value.shape, value.dtype, value.device):
+        if grad is None or kind == (value.shape, value.dtype, value.device):
+            continue
+        if kind != (value.shape, float32, value.device) or value.dtype not in HALVES or grad.mesh is None:
             raise ValueError(f"out_grad: got {kind}, wanted a tensor like {value} on {value.device}")
+        unrounded += (index,)
     grads = [grad if wanted else None for grad, wanted in zip(out_grad, trace.differentiable, strict=True)]
     try:
-        program, layout, constants = trace.backward_for(tuple([None if grad is None else grad.spec for grad in grads]))
+        specs = tuple([None if grad is None else grad.spec for grad in grads])
+        program, layout, constants = trace.backward_for(specs, unrounded)
         _check_saved(trace, program, scope)
         scope._values.update(zip(program.fed_names, [grad for grad in grads if grad is not None], strict=False))
         scope._values.update(constants)

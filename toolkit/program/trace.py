@@ -14,6 +14,7 @@ from toolkit.core.tape import Node, edge_of, grad_enabled, no_grad, phase, propa
 from toolkit.core.tensor import Tensor
 from toolkit.devices import get_device
 from toolkit.display import Displayable
+from toolkit.dtypes import float32
 from toolkit.program.guards import Guard
 from toolkit.program.object_state import slot_values
 from toolkit.program.observer import Observer
@@ -55,7 +56,7 @@ class Trace(Displayable):
         self.aliases: list[int] = []
         """Which arguments the function saw as one tensor, or as a tensor that it holds: see `static.py`."""
         self._recorder = recorder = Recorder(name, guard.tensors, guard.unwatched.append)
-        self._backwards: dict[tuple[Spec | None, ...], Backward] = {}
+        self._backwards: dict[tuple[Any, ...], Backward] = {}
         self._tracing = threading.Lock()
         self._observing = Observer(guard).active if is_reused else contextlib.nullcontext
         with recorder.active(), self._observing():
@@ -132,30 +133,28 @@ class Trace(Displayable):
             # Such as an op that has no backward. As in eager code, that is an error only once backward is called.
             return None
 
-    def backward_for(self, grad_specs: tuple[Spec | None, ...]) -> Backward:
-        """The backward program for output gradients that are placed so, or absent.
+    def backward_for(self, grad_specs: tuple[Spec | None, ...], unrounded: tuple[int, ...] = ()) -> Backward:
+        """The backward program for output gradients that are placed so, or absent; at `unrounded`, in float32.
 
         Tracing each case keeps the result, and the collectives, those of the eager call.
         """
         with self._tracing:
-            if grad_specs not in self._backwards:
+            if (key := (grad_specs, unrounded)) not in self._backwards:
                 with self._recorder.active(), self._observing(), no_grad(), setting(phase, "backward"):
-                    self._backwards[grad_specs] = self._trace_backward(grad_specs)
-            return self._backwards[grad_specs]
+                    self._backwards[key] = self._trace_backward(*key)
+            return self._backwards[key]
 
-    def _trace_backward(self, grad_specs: tuple[Spec | None, ...]) -> Backward:
+    def _trace_backward(self, grad_specs: tuple[Spec | None, ...], unrounded: tuple[int, ...]) -> Backward:
         recorder = self._recorder
         recorder.steps, recorder.inputs = [], []
         recorder.reshards = {source: dict(copies) for source, copies in self._reshards.items()}
         roots, grads = [], []
-        for name, result, value, spec in zip(
-            self.output_names, self._results, self.forward.outputs, grad_specs, strict=False
-        ):
+        outputs_and_specs = zip(self.output_names, self.forward.outputs, grad_specs, strict=False)
+        for index, (name, value, spec) in enumerate(outputs_and_specs):
             if spec is not None:
-                roots.append(result)
-                grads.append(
-                    recorder.stand_in(f"{name}.grad", dataclasses.replace(value, spec=spec), get_device(value.device))
-                )
+                kind = dataclasses.replace(value, spec=spec, dtype=float32 if index in unrounded else value.dtype)
+                roots.append(self._results[index])
+                grads.append(recorder.stand_in(f"{name}.grad", kind, get_device(value.device)))
         reached = dict(propagate(roots, grads, retain_graph=True, ends=recorder.outside_nodes))
         found = [reached.pop(edge_of(source), None) for source in self._sources]
         for index in reversed(range(len(found))):

@@ -38,6 +38,16 @@ class Step:
     def communicates(self) -> bool:
         return self.kind not in _LOCAL_KINDS and self.source.mesh.shape[self.dim] > 1
 
+    @property
+    def adds(self) -> bool:
+        return self.communicates and self.source.placements[self.dim] == Partial("sum")
+
+    def bytes_sent(self, itemsize: int, result_itemsize: int) -> int:
+        """Over the whole mesh. An all-reduce sends terms in its first half, and their sums in its second."""
+        if self.kind == "all_reduce":
+            return self.elements_sent // 2 * (itemsize + result_itemsize)
+        return self.elements_sent * itemsize
+
     @functools.cached_property
     def elements_sent(self) -> int:
         """Elements that leave one device for another, over the whole mesh, by a bandwidth-optimal algorithm."""

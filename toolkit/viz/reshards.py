@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from toolkit.core.reshard import typed_steps
 from toolkit.core.tensor import Tensor
 from toolkit.dtypes import as_dtype
 from toolkit.sharding import Spec
 from toolkit.sharding.placements import Placement
-from toolkit.sharding.reshard import Step, plan_reshard
+from toolkit.sharding.reshard import Step
 from toolkit.viz.blocks import View, block_keys, draw_held, draw_whole
 from toolkit.viz.canvas import Box, Canvas
 from toolkit.viz.meshes import draw_chip
@@ -37,13 +38,16 @@ def step_name(step: Step) -> str:
     return f"{kind} over {shortened(step.source.mesh.axis_names[step.dim], 16)}"
 
 
-def bytes_per_device(steps: Sequence[Step], itemsize: int) -> int:
-    """As the ledger counts them."""
-    return sum(-(-step.elements_sent * itemsize // step.source.mesh.size) for step in steps)
+def bytes_sent(source: Spec, target: Spec, dtype: np.dtype) -> dict[Step, int]:
+    """The steps of a reshard, each with its bytes over the whole mesh, as the ledger counts them."""
+    sent, given = {}, dtype
+    for step, result in typed_steps(source, target, dtype, dtype):
+        sent[step], given = step.bytes_sent(given.itemsize, result.itemsize), result
+    return sent
 
 
-def cost_in_words(steps: Sequence[Step], itemsize: int) -> str:
-    size = bytes_per_device(steps, itemsize)
+def cost_in_words(steps: Iterable[tuple[Step, int]]) -> str:
+    size = sum(-(-total // step.source.mesh.size) for step, total in steps)
     return f"each device sends {byte_size(size)}" if size else "nothing is sent"
 
 
@@ -53,8 +57,8 @@ def reshard(
     """The steps from one placement to another, with the bytes between devices. A Spec counts as float32 or `dtype`."""
     first = spec_of("source", source)
     last = target if isinstance(target, Spec) else Spec.from_placements(first.shape, first.mesh, target)
-    steps = plan_reshard(first, last)
     dtype = as_dtype(getattr(source, "dtype", "float32") if dtype is None else dtype)
+    steps = bytes_sent(first, last, dtype)
     states, mesh = [first, *(step.target for step in steps)], first.mesh
     has_cards = mesh.size <= MOST_CARDS
     view = View(states, *((130, 78) if has_cards else (200, 110)))
@@ -76,9 +80,9 @@ def reshard(
         canvas.arrow((10, bottom + 5), (10, y - 5))
         canvas.text(22, middle - 12, step_name(step), bold=True)
         canvas.text(22, middle, _MEANINGS[step.kind], SMALL, color=MUTED)
-        canvas.text(22, middle + 12, cost_in_words([step], dtype.itemsize), SMALL)
+        canvas.text(22, middle + 12, cost_in_words([(step, steps[step])]), SMALL)
         ranks = shown_ranks(mesh, step.dim)
-        sent = pairwise_elements(step, ranks) * dtype.itemsize
+        sent = pairwise_elements(step, ranks) * (steps[step] / max(step.elements_sent, 1))
         for sender, receiver in np.argwhere(sent) if has_cards else ():
             start, end = (left + rank * pitch + card.width / 2 for rank in (sender, receiver))
             canvas.curve((start, top + 18 + card.height), (end, y - 3), device_color(sender), 1.7, True, gid="message")
@@ -96,7 +100,7 @@ def reshard(
     if has_cards and any(step.communicates for step in steps):
         keys.append((_draw_message_key, "a message, in its sender's colour"))
     canvas.legend(keys)
-    summary = f"On {mesh_name(mesh)}, in {dtype}: {cost_in_words(steps, dtype.itemsize)}."
+    summary = f"On {mesh_name(mesh)}, in {dtype}: {cost_in_words(steps.items())}."
     return canvas.finish(f"Reshard from {list(first.placements)} to {list(last.placements)}", summary)
 
 

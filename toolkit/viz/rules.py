@@ -8,17 +8,16 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from toolkit.dtypes import float32
 from toolkit.sharding import Spec
-from toolkit.sharding.reshard import plan_reshard
 from toolkit.sharding.result import RuleResult
 from toolkit.sharding.rules import mesh_of
 from toolkit.viz.blocks import View, block_keys, draw_whole
 from toolkit.viz.canvas import Canvas, text_width
 from toolkit.viz.reading import check_type, mesh_name
-from toolkit.viz.reshards import cost_in_words, step_name
+from toolkit.viz.reshards import bytes_sent, cost_in_words, step_name
 from toolkit.viz.style import INK, LINE, MUTED, SMALL, shortened
 
-ITEMSIZE = 4
 _NO_MOVE, _MOVE = 76, 170
 
 
@@ -34,7 +33,7 @@ def rule(result: RuleResult, *, ax: Axes | None = None) -> Figure:
         for name, given, wanted, reason in zip(names, result.given, result.inputs, result.reasons, strict=True)
         if given is not None and wanted is not None
     ]
-    moves = [step for _, given, wanted, _ in inputs for step in plan_reshard(given, wanted)]
+    moves = [step for _, given, wanted, _ in inputs for step in bytes_sent(given, wanted, float32).items()]
     column = max(size[0], *(text_width(caption(spec), SMALL, mono=True) for row in inputs for spec in row[1:3]))
     required = column + (_MOVE if moves else _NO_MOVE)
 
@@ -54,7 +53,7 @@ def rule(result: RuleResult, *, ax: Axes | None = None) -> Figure:
     canvas.legend(block_keys([spec for spec in (*result.given, *result.inputs, *result.outputs) if spec is not None]))
     notation = f"{result.notation.replace('->', ' → ')}   " if result.notation else ""
     title = f"The rule of {shortened(result.op)}" if result.names else "A sharding rule"
-    return canvas.finish(title, f"{notation}On {mesh_name(mesh)}, {cost_in_words(moves, ITEMSIZE)}.")
+    return canvas.finish(title, f"{notation}On {mesh_name(mesh)}, {cost_in_words(moves)}.")
 
 
 def caption(spec: Spec) -> str:
@@ -79,12 +78,12 @@ def draw_outputs(
 
 
 def _draw_move(canvas: Canvas, given: Spec, wanted: Spec, reason: str, left: float, right: float, y: float) -> float:
-    steps, middle = plan_reshard(given, wanted), (left + right) / 2
+    steps, middle = bytes_sent(given, wanted, float32), (left + right) / 2
     if not steps:
         return canvas.text(middle, y, "stays", SMALL, "center", MUTED).bottom
     y -= 6
     canvas.arrow((left, y), (right, y))
-    lines = [(line, INK, True) for line in map(step_name, steps)] + [(cost_in_words(steps, ITEMSIZE), INK, False)]
+    lines = [(line, INK, True) for line in map(step_name, steps)] + [(cost_in_words(steps.items()), INK, False)]
     lines += [(line, MUTED, False) for line in textwrap.wrap(reason, 34)]
     for index, (line, color, bold) in enumerate(lines):
         bottom = canvas.text(

@@ -19,6 +19,7 @@ def product(name, formula, *shapes, **attrs):
 
 ROWS = [
     product("with a bias", lambda a, b, bias: a @ b + bias, (4, 6), (6, 5), (5,)),
+    product("with a shared bias", lambda a, b, bias: a @ b + bias, (3, 4, 6), (3, 6, 5), (5,)),
     product("batched and transposed", lambda a, b: a @ b.mT, (3, 4, 6), (3, 5, 6), transpose_b=True),
     einsum("bhqd,bhkd->bhqk", (2, 3, 4, 5), (2, 3, 6, 5)),
     einsum("bld,dnh->bnlh", (2, 4, 5), (5, 3, 2)),

@@ -9,10 +9,12 @@ from toolkit.core.arguments import check_dtype, check_given, check_integer, chec
 from toolkit.core.call import Call
 from toolkit.core.creation import as_tensors
 from toolkit.core.op import Op, TensorType
+from toolkit.core.tape import is_recorded, record
 from toolkit.core.tensor import Tensor
 from toolkit.ops.matmul import launch, rules
 from toolkit.ops.matmul.groups import operand_axes, split_axes
-from toolkit.ops.views.op import broadcast_to
+from toolkit.ops.reduce.op import sum_gradient
+from toolkit.ops.views.op import broadcast_to, sum_to_shape
 
 
 def _infer(a: TensorType, b: TensorType, bias: TensorType | None, **attrs: Any) -> TensorType:
@@ -44,7 +46,7 @@ def _backward(call: Call, grad: Tensor) -> tuple[Any, ...]:
     if call.wants("b"):
         b_grad = product(grad, a, rows, True, flip_a) if flip_b else product(a, grad, rows, not flip_a, False)
     if call.wants("bias"):
-        bias_grad = grad.sum(range(batch, batch + rows))
+        bias_grad = sum_gradient(grad, range(batch, batch + rows))
     return a_grad, b_grad, bias_grad
 
 
@@ -99,6 +101,18 @@ def matmul(a: Any, b: Any, bias: Any = None, transpose_a: bool = False, transpos
     except ValueError:
         raise ValueError(f"matmul: b: got shape {b.shape}, wanted batch axes that broadcast with {a.shape}") from None
     a, b = (broadcast_to(operand, batch + operand.shape[-2:]) for operand in (a, b))
-    if bias is not None:
-        bias = broadcast_to(bias, batch + bias.shape[-1:])
-    return contract(a, b, bias, len(batch), 1, transpose_a, transpose_b)
+    if bias is None or bias.shape[:-1] == batch:
+        return contract(a, b, bias, len(batch), 1, transpose_a, transpose_b)
+    for_each_matrix = broadcast_to(bias.detach(), batch + bias.shape[-1:])
+    product = contract(a, b, for_each_matrix, len(batch), 1, transpose_a, transpose_b)
+    return _with_shared_bias(product, bias, product.ndim - len(batch) - 1)
+
+
+def _with_shared_bias(product: Tensor, bias: Tensor, row_axes: int) -> Tensor:
+    """Gives a bias that matrices share its gradient in one sum, where a sum for each matrix would round each."""
+    if not is_recorded([bias]):
+        return product
+    shape, out = bias.shape, product.detach()
+    as_added = (*shape[:-1], *[1] * row_axes, shape[-1])
+    record("matmul", [product, bias], [out], lambda grad: [grad, sum_to_shape(grad, as_added).reshape(shape)])
+    return out

@@ -41,7 +41,9 @@ def _accumulate(ctx: Context, target: Array, source: Array) -> None:
 
 def device_op(name: str, launcher: Any, **fields: Any) -> Op:
     """An op that only moves data, with one launcher for every device."""
-    return Op(name, cuda=launcher, cpu=launcher, **{"flops": lambda *types, **attrs: 0, **fields})
+    op = Op(name, cuda=launcher, cpu=launcher, **{"flops": lambda *types, **attrs: 0, **fields})
+    op.only_copies = True
+    return op
 
 
 _WRITES: dict[str, Any] = {

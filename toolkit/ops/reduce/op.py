@@ -8,7 +8,6 @@ from toolkit.core.arguments import check_axis, check_dtype
 from toolkit.core.call import Call
 from toolkit.core.op import Op, TensorType, launchers
 from toolkit.core.reshard import move
-from toolkit.core.tape import phase
 from toolkit.core.tensor import Tensor
 from toolkit.dtypes import FLOATS, HALVES, INDICES, compute_dtype, float32, int32, int64
 from toolkit.ops.arithmetic.op import equal_op
@@ -58,13 +57,20 @@ def _axes(x: Tensor, axis: Axes) -> tuple[int, ...]:
     return tuple(axes)
 
 
-def _sum(x: Tensor, axes: tuple[int, ...], **attrs: Any) -> Tensor:
-    """The ranks' terms of a 16-bit sum are reduced in float32, and rounded once.
+def _leaves_16_bit_terms(x: Tensor, axes: tuple[int, ...]) -> bool:
+    return x.dtype in HALVES and bool(x.spec.partial or any(x.spec.splits[axis] for axis in axes))
 
-    A gradient stays partial in 16 bits, as that of a product does, so that it travels with the others.
-    """
-    is_partial = x.dtype in HALVES and (x.spec.partial or any(x.spec.splits[axis] for axis in axes))
-    if not is_partial or phase.get() == "backward":
+
+def sum_gradient(grad: Tensor, axis: Axes, keepdims: bool = False) -> Tensor:
+    """A sum for a backward to return. The ranks' terms stay partial and in float32: see `reshard.is_unrounded`."""
+    axes = _axes(grad, axis)
+    attrs = {"unrounded": True} if _leaves_16_bit_terms(grad, axes) else {}
+    return sum_op(grad, axes=axes, keepdims=keepdims, **attrs)
+
+
+def _sum(x: Tensor, axes: tuple[int, ...], **attrs: Any) -> Tensor:
+    """The ranks' terms of a 16-bit sum are reduced in float32, and rounded once."""
+    if not _leaves_16_bit_terms(x, axes):
         return sum_op(x, axes=axes, **attrs)
     terms = sum_op(x, axes=axes, unrounded=True, **attrs)
     return move(terms, terms.spec.reduced(), "sum", "partial sums are reduced before they are rounded").astype(x.dtype)

@@ -9,6 +9,7 @@ from toolkit.core.arguments import check_axis, check_dtype, check_integer, check
 from toolkit.core.call import Call
 from toolkit.core.creation import as_tensors
 from toolkit.core.op import Op, TensorType
+from toolkit.core.seams import functions
 from toolkit.core.tensor import Tensor
 from toolkit.ops.memory.op import device_op
 from toolkit.ops.views import launch, rules
@@ -181,5 +182,5 @@ def sum_to_shape(grad: Tensor, shape: Shape) -> Tensor:
     lead = grad.ndim - len(shape)
     stretched = tuple(lead + axis for axis, size in enumerate(shape) if size != grad.shape[lead + axis])
     # One sum, so that a 16-bit gradient is rounded once.
-    total = grad.sum((*range(lead), *stretched), bool(stretched))
+    total = functions.sum_gradient(grad, (*range(lead), *stretched), bool(stretched))
     return total if total.shape == shape else total.reshape(shape)
