@@ -4,7 +4,7 @@ import numpy as np
 
 import toolkit as tk
 from tests.bounded import HALVES, Bounded, exact
-from tests.support import FLOATS, assert_close, leaves, normal
+from tests.support import FLOATS, assert_close, leaves, normal, rounding_noise
 from toolkit.dtypes import DTYPES
 
 SEED = 1  # the toolkit is seeded with this before each call of a row
@@ -83,7 +83,7 @@ class Row:
         """The positions of the inputs or outputs that have gradients."""
         return [index for index, each in enumerate(values) if self.grad and each.dtype in FLOATS]
 
-    def run(self, arrays, device, function=None, tensors=leaves):
+    def run(self, arrays, device, function=None, tensors=leaves, out_grads=None):
         """The outputs, by "out0" and so on, and for each of them alone the inputs' gradients, by "d out0 / d in0"."""
 
         def call():
@@ -96,13 +96,22 @@ class Row:
         for count, index in enumerate(self.differentiated(outputs)):
             if count:
                 inputs, outputs = call()
-            outputs[index].backward(self.output_gradient(outputs[index]))
+            outputs[index].backward(out_grads[index] if out_grads else self.output_gradient(outputs[index]))
             for position in self.differentiated(arrays):
                 x = inputs[position]
                 grad = tk.zeros_like(x) if x.grad is None else x.grad
                 assert not isinstance(x.grad, tk.Tensor) or (grad.spec, grad.dtype) == (x.spec, x.dtype)
                 results[f"d out{index} / d in{position}"] = grad if isinstance(grad, tk.Tensor) else grad.to_dense()
         return results
+
+    def noise(self, arrays, found):
+        """The `rounding_noise` in what `run` gave, from the inputs and from the outputs' gradients."""
+        out_grads = [self.output_gradient(each) for key, each in found.items() if key.startswith("out")]
+
+        def run(*values):
+            return self.run(values[: len(arrays)], "cpu", out_grads=values[len(arrays) :]).values()
+
+        return dict(zip(found, rounding_noise(run, *arrays, *out_grads), strict=True))
 
     def expected(self, arrays, found):
         """What `run` should have given. `found`, what it gave, only sets the dtypes of the outputs' gradients."""

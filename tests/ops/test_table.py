@@ -9,7 +9,7 @@ import toolkit as tk
 from tests.ops import table
 from tests.ops.row import Row
 from tests.program.models import assert_same
-from tests.support import FLOATS, every_placement, rounding_noise, scattered
+from tests.support import FLOATS, every_placement, scattered
 from toolkit.core import registry
 from toolkit.core.apply import watcher
 from toolkit.core.tape import setting
@@ -65,9 +65,8 @@ def test_meta_gives_the_shapes_and_dtypes(name):
 def test_sharding_changes_nothing(name):
     row, mesh, generator = ROWS[name], MESHES["2x3"], np.random.default_rng(0)
     arrays = row.arrays(row.dtypes[0])
-    whole, noise = row.run(arrays, "cpu"), None
-    if not row.exact:
-        noise = dict(zip(whole, rounding_noise(lambda *each: row.run(each, "cpu").values(), *arrays), strict=True))
+    whole = row.run(arrays, "cpu")
+    noise = None if row.exact else row.noise(arrays, whole)
     for _ in range(8):
         chosen = [each[generator.integers(len(each))] for each in (every_placement(x.ndim, mesh) for x in arrays)]
 
