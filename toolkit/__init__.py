@@ -21,8 +21,12 @@ with _interrupts.deferred():
     from toolkit.dtypes import bfloat16, float16, float32, float64, int32, int64
     from toolkit.nn.checkpoints import load_checkpoint, save_checkpoint
     from toolkit.nn.tensor_files import load, save
+    from toolkit.ops.indexing.op import gather, index_select, one_hot, scatter, scatter_add
     from toolkit.ops.matmul.einsum import einsum
     from toolkit.ops.memory.constants import arange, full, full_like, ones, ones_like, zeros, zeros_like
+    from toolkit.ops.random.op import rand, rand_like, randint, randn, randn_like
+    from toolkit.ops.sorting.cumsum.op import cumsum
+    from toolkit.ops.sorting.order.op import argmax, argmin, argsort, sort, topk
     from toolkit.ops.views.shapes import flatten, pad, roll, split, squeeze, stack, unsqueeze
     from toolkit.plans.compare import compare_plans
     from toolkit.plans.hardware import Hardware
@@ -47,10 +51,14 @@ __all__ = [
     "Shard",
     "Tensor",
     "arange",
+    "argmax",
+    "argmin",
+    "argsort",
     "bfloat16",
     "check_grad",
     "check_rule",
     "compare_plans",
+    "cumsum",
     "einsum",
     "emulator",
     "flatten",
@@ -60,7 +68,9 @@ __all__ = [
     "from_local",
     "full",
     "full_like",
+    "gather",
     "get_rng_state",
+    "index_select",
     "int32",
     "int64",
     "kernel",
@@ -69,6 +79,7 @@ __all__ = [
     "load_checkpoint",
     "nn",
     "no_grad",
+    "one_hot",
     "ones",
     "ones_like",
     "ops",
@@ -76,21 +87,30 @@ __all__ = [
     "parallelize",
     "price",
     "program",
+    "rand",
+    "rand_like",
+    "randint",
+    "randn",
+    "randn_like",
     "recompute",
     "roll",
     "rule",
     "save",
     "save_checkpoint",
+    "scatter",
+    "scatter_add",
     "seed",
     "set_rng_state",
     "shard",
     "sharding",
+    "sort",
     "split",
     "squeeze",
     "stack",
     "tensor",
     "to_static",
     "to_torch",
+    "topk",
     "unsqueeze",
     "viz",
     "zeros",

@@ -59,8 +59,6 @@ def test_a_reshape_keeps_a_split_only_where_the_boundaries_coincide(shape, kept)
         (lambda x: x.reshape(5, -1), ValueError, "the 12 elements"),
         (lambda x: x.transpose((0, 0)), ValueError, "each of the 2 axes once"),
         (lambda x: x[3], IndexError, "got 3 for axis 0"),
-        (lambda x: x[[0, 1]], TypeError, "embedding picks rows"),
-        (lambda x: x[np.array([0, 1])], TypeError, "embedding picks rows"),
         (lambda x: tk.ops.concatenate([x, x.T]), ValueError, r"got shape \(4, 3\), wanted \[any, 4\]"),
     ],
 )

@@ -30,14 +30,14 @@ _drawing = threading.RLock()
 
 
 def seed(value: int) -> None:
-    """Restart dropout's random bits and the initial values of layers. A process starts as after ``seed(0)``."""
+    """Restart random tensors, dropout and the initial values of layers. A process starts as after ``seed(0)``."""
     _refuse_in_trace("tk.seed")
     value = check_integer("seed", value, 0, 2**63 - 1)
     _restart(value, np.random.default_rng(value), {})
 
 
 def get_rng_state() -> dict[str, np.ndarray]:
-    """Where dropout and the initial values of layers have got to, as arrays that `tk.save` can write."""
+    """Where random tensors, dropout and initial values have got to, as arrays that `tk.save` can write."""
     _refuse_in_trace("tk.get_rng_state")
     host = _host_generator.bit_generator.state
     numbers = (host["state"]["state"], host["state"]["inc"], host["has_uint32"], host["uinteger"])

@@ -69,6 +69,18 @@ class TensorFunctions:
     roll: Callable[[Tensor, Any, Any], Tensor]
     concatenate: Callable[[Sequence[Any]], Tensor]
 
+    # Positions and order
+    gather_along: Callable[[Tensor, int, Any], Tensor]
+    scatter: Callable[..., Tensor]
+    scatter_add: Callable[[Tensor, int, Any, Any], Tensor]
+    index_select: Callable[[Tensor, int, Any], Tensor]
+    argmax: Callable[..., Tensor]
+    argmin: Callable[..., Tensor]
+    argsort: Callable[..., Tensor]
+    sort: Callable[..., Any]
+    topk: Callable[[Tensor, int, int, bool, bool], Any]
+    cumsum: Callable[..., Tensor]
+
     # Sparse gradients
     embedding: Binary
     count_rows: Callable[[Tensor], Tensor]

@@ -280,6 +280,40 @@ class Tensor(Displayable):
     def roll(self, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None) -> Tensor:
         return functions.roll(self, shifts, dims)
 
+    def gather(self, dim: int, index: Any) -> Tensor:
+        return functions.gather_along(self, dim, index)
+
+    def scatter(self, dim: int, index: Any, src: Any = None, *, value: float | None = None) -> Tensor:
+        return functions.scatter(self, dim, index, src, value=value)
+
+    def scatter_add(self, dim: int, index: Any, src: Any) -> Tensor:
+        return functions.scatter_add(self, dim, index, src)
+
+    def index_select(self, dim: int, index: Any) -> Tensor:
+        return functions.index_select(self, dim, index)
+
+    def argmax(
+        self, dim: int | None = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False
+    ) -> Tensor:
+        return functions.argmax(self, dim, keepdim, axis=axis, keepdims=keepdims)
+
+    def argmin(
+        self, dim: int | None = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False
+    ) -> Tensor:
+        return functions.argmin(self, dim, keepdim, axis=axis, keepdims=keepdims)
+
+    def argsort(self, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Tensor:
+        return functions.argsort(self, dim, descending, stable=stable)
+
+    def sort(self, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Any:
+        return functions.sort(self, dim, descending, stable=stable)
+
+    def topk(self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+        return functions.topk(self, k, dim, largest, sorted)
+
+    def cumsum(self, dim: int | None = None, *, dtype: Any = None, axis: int | None = None) -> Tensor:
+        return functions.cumsum(self, dim, dtype=dtype, axis=axis)
+
     def __add__(self, other: Any) -> Tensor:
         return NotImplemented if _defers(other) else functions.add(self, other)
 

@@ -4,7 +4,8 @@ import toolkit.core.random
 import toolkit.ops.methods
 import toolkit.ops.norm.residual.op
 import toolkit.ops.optim.clip.op
-import toolkit.ops.optim.sparse.op  # noqa: F401  (importing an op registers it)
+import toolkit.ops.optim.sparse.op
+import toolkit.ops.random.op  # noqa: F401  (importing an op registers it)
 from toolkit.core import registry as _registry
 from toolkit.ops.activations.op import exp, gelu, log, relu, sqrt, tanh
 from toolkit.ops.attention.fused.op import fused_attention, fused_attention_grad

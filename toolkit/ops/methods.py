@@ -10,10 +10,14 @@ from toolkit.ops.activations import op as activations
 from toolkit.ops.arithmetic import op as arithmetic
 from toolkit.ops.embedding import op as embedding
 from toolkit.ops.embedding.selected_rows import op as selected_rows
+from toolkit.ops.indexing import op as indexing
+from toolkit.ops.indexing import subscripts
 from toolkit.ops.matmul import op as matmul
 from toolkit.ops.memory import op as memory
 from toolkit.ops.optim.running_sum import op as running_sum
 from toolkit.ops.reduce import op as reduce
+from toolkit.ops.sorting.cumsum import op as cumsum
+from toolkit.ops.sorting.order import op as order
 from toolkit.ops.views import op as views
 from toolkit.ops.views import shapes
 
@@ -52,7 +56,7 @@ functions.max = reduce.largest
 functions.reshape = views.reshape
 functions.transpose = views.transpose
 functions.swap_axes = views.swap_axes
-functions.index = views.index
+functions.index = subscripts.subscript
 functions.squeeze = shapes.squeeze
 functions.unsqueeze = shapes.unsqueeze
 functions.flatten = shapes.flatten
@@ -60,6 +64,17 @@ functions.expand = shapes.expand
 functions.split = shapes.split
 functions.roll = shapes.roll
 functions.concatenate = views.concatenate
+
+functions.gather_along = indexing.gather
+functions.scatter = indexing.scatter
+functions.scatter_add = indexing.scatter_add
+functions.index_select = indexing.index_select
+functions.argmax = order.argmax
+functions.argmin = order.argmin
+functions.argsort = order.argsort
+functions.sort = order.sort
+functions.topk = order.topk
+functions.cumsum = cumsum.cumsum
 
 functions.embedding = embedding.embedding
 functions.count_rows = selected_rows.count_rows

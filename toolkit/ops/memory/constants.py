@@ -45,32 +45,35 @@ def full(
 
     On a `mesh`, each device makes only its own piece.
     """
-    shape = tuple(check_integer("size", each, least=0) for each in (size if isinstance(size, Sequence) else [size]))
+    spec = spec_for(size, mesh, placements)
     if not isinstance(fill_value, numbers.Real | np.bool_):
         raise TypeError(f"fill_value: got {fill_value!r}, wanted a number")
     dtype = _dtype_for([fill_value]) if dtype is None else as_dtype(dtype)
-    spec = _spec(shape, mesh, placements)
     whole = memory.full(spec.reduced(), _held_by(dtype, fill_value), dtype, get_device(device))
     return whole.reshard(spec.placements).requires_grad_(requires_grad)
 
 
 def zeros(*size: Size, **options: Unpack[Options]) -> Tensor:
     """Zeros of that shape, by default float32. The keywords are those of `full`."""
-    return full(_joined(size), 0.0, **options)
+    return full(joined(size), 0.0, **options)
 
 
 def ones(*size: Size, **options: Unpack[Options]) -> Tensor:
     """Ones of that shape, by default float32. The keywords are those of `full`."""
-    return full(_joined(size), 1.0, **options)
+    return full(joined(size), 1.0, **options)
 
 
 def full_like(x: Any, fill_value: float, **options: Unpack[Options]) -> Tensor:
     """`full` with the shape of `x`, and unless they are given, its dtype, device, mesh and splits."""
     (x,) = as_tensors(x)
+    return full(x.shape, fill_value, **options_like(x, options))
+
+
+def options_like(x: Tensor, options: Options) -> Any:
     like: Any = {"dtype": x.dtype, "device": x.device, "mesh": x.mesh}
     if options.get("mesh") is None:
         like["placements"] = x.spec.reduced().placements
-    return full(x.shape, fill_value, **like | {name: value for name, value in options.items() if value is not None})
+    return like | {name: value for name, value in options.items() if value is not None}
 
 
 def zeros_like(x: Any, **options: Unpack[Options]) -> Tensor:
@@ -105,17 +108,18 @@ def arange(
     values = np.arange(*bounds)
     for extreme in values[[0, -1]].tolist() if values.size else ():
         _held_by(dtype, extreme)
-    spec = _spec(values.shape, mesh, placements)
+    spec = spec_for(values.shape, mesh, placements)
     if mesh is None:
         return tensor(values, dtype, device, requires_grad)
     return shard(values.astype(dtype), mesh, spec.placements, device, requires_grad)
 
 
-def _joined(size: tuple[Any, ...]) -> Size:
+def joined(size: tuple[Any, ...]) -> Size:
     return size[0] if len(size) == 1 else size
 
 
-def _spec(shape: tuple[int, ...], mesh: Mesh | None, placements: Sequence[Placement] | None) -> Spec:
+def spec_for(size: Size, mesh: Mesh | None, placements: Sequence[Placement] | None) -> Spec:
+    shape = tuple(check_integer("size", each, least=0) for each in (size if isinstance(size, Sequence) else [size]))
     if not isinstance(mesh, Mesh | None) or (mesh is None and placements):
         raise TypeError(f"mesh: got {mesh!r}, wanted a tk.Mesh")
     mesh = mesh or ONE_DEVICE

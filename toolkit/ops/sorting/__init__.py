@@ -1,1 +1,1 @@
-"""Stable counting and sorting of integer keys, which gate dispatch and the embedding gradient are built on."""
+"""Sorts and scans. Gate dispatch and the embedding gradient are built on the radix sort in `cuda.py` and `cpu.py`."""

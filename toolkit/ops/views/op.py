@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -87,13 +86,6 @@ take_op = device_op(
 def index(x: Tensor, key: Any) -> Tensor:
     """NumPy's basic indexing: integers, slices, ``...`` and None. The result is a copy."""
     entries = list(key) if isinstance(key, tuple) else [key]
-    for entry in entries:
-        if isinstance(entry, bool) or not (
-            entry is None or entry is ... or isinstance(entry, slice | numbers.Integral)
-        ):
-            raise TypeError(
-                f"index: got {type(entry).__name__}, wanted integers or slices; tk.ops.embedding picks rows"
-            )
     named = sum(entry is not None and entry is not ... for entry in entries)
     if named > x.ndim or entries.count(...) > 1:
         raise IndexError(f"index: got {key!r}, wanted at most {x.ndim} entries and one '...' for shape {x.shape}")
