@@ -37,8 +37,8 @@ def move_by_digit(new_keys, new_order, keys, order, count, starts, least, shift)
     for entry in range(count):
         starts[uint64((keys[entry] - least) >> shift & DIGITS - 1)] += 1
     total = 0
-    for digit in range(DIGITS):
-        starts[digit], total = total, total + starts[digit]
+    for each in range(DIGITS):
+        starts[each], total = total, total + starts[each]
     for entry in range(count):
         digit = uint64((keys[entry] - least) >> shift & DIGITS - 1)
         place = uint64(starts[digit])

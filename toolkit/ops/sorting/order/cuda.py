@@ -41,7 +41,7 @@ _key_of = device_function(key_of)
 class Runs(NamedTuple):
     """How a row's sorted runs are stored: one after another, `kept` entries each, but the last may have fewer."""
 
-    count: int
+    number: int
     kept: int
     stride: int
     """The entries of a row."""
@@ -74,7 +74,7 @@ def _tile_kernel(key_type: Any) -> Any:
         first_run = uint32(cuda.blockIdx.x * (TILE >> levels))
         for turn in rolled(TILE // THREADS):
             slot = uint32(turn * THREADS + thread)
-            row, run = divmod32(first_run + (slot >> levels), runs.count)
+            row, run = divmod32(first_run + (slot >> levels), runs.number)
             column = uint32(run * span + (slot & span - 1))
             is_real = row < rows and column < length
             tile_keys[slot] = key_type(_key_of(load(x, row * length + column), order)) if is_real else padding
@@ -99,12 +99,12 @@ def _tile_kernel(key_type: Any) -> Any:
 
         for turn in rolled(TILE // THREADS):
             slot = uint32(turn * THREADS + thread)
-            row, run = divmod32(first_run + (slot >> levels), runs.count)
+            row, run = divmod32(first_run + (slot >> levels), runs.number)
             rank = uint32(slot & span - 1)
             place = uint32(run * runs.kept + rank)
             if row < rows and rank < runs.kept and place < runs.stride:
                 store(positions, row * runs.stride + place, tile_positions[slot])
-                if runs.count > 1:
+                if runs.number > 1:
                     store(keys, row * runs.stride + place, tile_keys[slot])
 
     return sort_tiles
@@ -132,7 +132,7 @@ def merge_runs(new_keys, new_positions, keys, positions, runs, merged):
     if rank < merged.kept:
         target = uint32(row * merged.stride + (run >> 1) * merged.kept + rank)
         store(new_positions, target, load(positions, entry))
-        if merged.count > 1:
+        if merged.number > 1:
             store(new_keys, target, key)
 
 
@@ -140,16 +140,16 @@ def _sort(ctx: Context, out: DeviceArray, x: DeviceArray, order: Order, k: int) 
     (rows, length), key_type = x.shape, int64 if x.dtype.itemsize == 8 else int32
 
     def buffers(runs: Runs) -> tuple[DeviceArray, DeviceArray]:
-        if runs.count == 1:
+        if runs.number == 1:
             return ctx.empty((0,), key_type), out
         return ctx.empty((rows * runs.stride,), key_type), ctx.empty((rows * runs.stride,), int64)
 
     levels = (min(length, TILE) - 1).bit_length()
     span = 1 << levels
     runs = _runs(length, span, k)
-    entries, blocks = buffers(runs), blocks_for(rows * runs.count * span, TILE)
+    entries, blocks = buffers(runs), blocks_for(rows * runs.number * span, TILE)
     ctx.launch(_tile_kernel(key_type), blocks, THREADS, *entries, x, order, levels, runs)
-    while runs.count > 1:
+    while runs.number > 1:
         span *= 2
         merged = _runs(length, span, k)
         new_entries = buffers(merged)
