@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from toolkit.core.call import Call
+from toolkit.core.call import Backward
 from toolkit.core.creation import as_tensors
 from toolkit.core.op import Op
 from toolkit.core.planning import Plan, make_plan
@@ -40,11 +40,13 @@ def apply(op: Op, values: Sequence[Any], attrs: dict[str, Any]) -> tuple[Any, ..
         raise RuntimeError(f"{op.name}: it writes in place, which has no gradient; call it under tk.no_grad()")
     outputs = execute(plan, inputs, attrs)
     if wants_grad:
-        tracked = [outputs[index] if is_float else None for index, is_float in plan.tracked]
-        call, log = Call(plan, inputs, outputs, attrs), replay_log.get()
-        record(op.name, inputs, tracked, call.backward, log)
+        tracked = []
+        for index in plan.tracked:
+            tracked.append(None if index is None else outputs[index])
+        backward, log = Backward(plan, inputs, outputs, attrs), replay_log.get()
+        record(op.name, inputs, tracked, backward.run, log)
         if log:
-            log.adopt(call._saved.values())
+            log.adopt(backward.saved.values())
     return outputs
 
 
@@ -84,7 +86,7 @@ def _place_inputs(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
 def execute(plan: Plan, inputs: Sequence[Any], attrs: dict[str, Any]) -> tuple[Any, ...]:
     """Run an op on inputs that are placed as its plan wants."""
     op, tracing, log = plan.op, recorder.get(), replay_log.get()
-    written = [inputs[index] for index in op.written_positions if inputs[index] is not None] if op.mutates else ()
+    written = _written(op, inputs) if op.mutates else ()
     if log and written:
         log.before_write(written, is_repeated=not op.is_users)
     made = [] if tracing else run_launchers(plan, inputs, attrs)
@@ -102,6 +104,10 @@ def execute(plan: Plan, inputs: Sequence[Any], attrs: dict[str, Any]) -> tuple[A
     for each in written:
         each._note_write()
     return tuple(outputs)
+
+
+def _written(op: Op, inputs: Sequence[Any]) -> list[Tensor]:
+    return [inputs[index] for index in op.written_positions if inputs[index] is not None]
 
 
 def _execute_again(plan: Plan, attrs: dict[str, Any], *inputs: Any) -> tuple[Any, ...]:

@@ -27,7 +27,8 @@ def backward(root: Tensor, grad: Any = None, retain_graph: bool = False) -> None
     with no_grad(), setting(phase, "backward"):
         while gradients:
             leaf, gradient = gradients.pop()
-            gradient = placed_like(leaf, gradient)
+            if type(gradient) is not Tensor or gradient.spec.key != leaf.spec.key or gradient.dtype != leaf.dtype:
+                gradient = placed_like(leaf, gradient)
             with _accumulating:
                 if (held := leaf._held_grad()) is not None:
                     if (total := added(held, gradient)) is not held:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from toolkit.core.creation import as_tensors
+from toolkit.core.op import TensorType
 from toolkit.core.planning import Plan
 from toolkit.core.reshard import is_unrounded, rounded_gradient
 from toolkit.core.selected_rows import SelectedRows
@@ -30,39 +31,89 @@ class Saved:
         return self.version.writes != self.writes
 
 
+class Backward:
+    """What the tape keeps of an op call. `run` takes the gradients of the outputs, and gives those of the inputs."""
+
+    __slots__ = ("attrs", "plan", "saved", "wanted")
+
+    def __init__(self, plan: Plan, inputs: Sequence[Any], outputs: Sequence[Any], attrs: dict[str, Any]) -> None:
+        self.plan, self.attrs = plan, attrs
+        self.wanted: list[bool] = []
+        for value in inputs:
+            self.wanted.append(value is not None and value._requires_grad)
+        self.saved: dict[str, Saved | None] = {}
+        for name, position in plan.saves:
+            value = inputs[position] if position < len(inputs) else outputs[position - len(inputs)]
+            self.saved[name] = None if value is None else Saved(value)
+
+    def run(self, *output_grads: Any) -> list[Any]:
+        op = self.plan.op
+        if op.backward is None:
+            raise NotImplementedError(f"{op.name}: it has no backward; detach its inputs, or call it under no_grad()")
+        if self.plan.rounds_gradients:
+            output_grads = tuple(map(self._rounded, self.plan.tracked, output_grads))
+        found = op.backward(Call(self), *output_grads)
+        grads = list(found) if isinstance(found, (tuple, list)) else [found]
+        if len(grads) != len(op.inputs):
+            raise ValueError(f"{op.name}: its backward gave {len(grads)} gradients, wanted one for each of {op.inputs}")
+        for index, grad in enumerate(grads):
+            kind = self.plan.input_types[index]
+            if grad is None or kind is None or not self.wanted[index]:
+                grads[index] = None
+            elif type(grad) is not Tensor or (grad.spec.shape, grad.dtype) != kind:
+                grads[index] = self._conformed(op.inputs[index], grad, kind)
+        return grads
+
+    def _rounded(self, output: int | None, grad: Any) -> Any:
+        kind = None if output is None else self.plan.output_types[output]
+        is_ready = grad is None or kind is None or grad.dtype == kind.dtype
+        return grad if is_ready else rounded_gradient(grad, kind.dtype, self.plan.op.name)  # type: ignore[union-attr]
+
+    def _conformed(self, name: str, grad: Any, kind: TensorType) -> Any:
+        if isinstance(grad, SelectedRows):
+            return grad
+        if not isinstance(grad, Tensor):
+            grad = as_tensors(grad)[0].to(self.plan.device.name)
+        if grad.shape != kind.shape:
+            raise ValueError(
+                f"{self.plan.op.name}: its backward gave shape {grad.shape} for {name}, wanted {kind.shape}"
+            )
+        return grad if is_unrounded(grad, kind.dtype) else grad.astype(kind.dtype)
+
+
 class Call:
     """The values that the op `saves`, as attributes by their names, and `attrs`.
 
     Saved inputs are the resharded ones that the kernel saw.
     """
 
-    __slots__ = ("_plan", "_saved", "_wanted", "attrs")
+    def __init__(self, kept: Backward) -> None:
+        for name, saved in kept.saved.items():
+            if saved is not None and not saved.is_stale and name not in _CALL_METHODS:
+                self.__dict__[name] = saved.tensor  # found much faster than through `__getattr__`
+        self.attrs, self._plan, self._kept = kept.attrs, kept.plan, kept
 
-    def __init__(self, plan: Plan, inputs: Sequence[Any], outputs: Sequence[Any], attrs: dict[str, Any]) -> None:
-        self._plan, self.attrs = plan, attrs
-        self._wanted = [value is not None and value._requires_grad for value in inputs]
-        values = (*inputs, *outputs)
-        self._saved: dict[str, Saved | None] = {}
-        for name, position in plan.saves:
-            value = values[position]
-            self._saved[name] = None if value is None else Saved(value)
-
-    def __getattr__(self, name: str) -> Any:
+    def saved(self, name: str) -> Any:
+        """The saved value of that name."""
         op = self._plan.op
-        if name not in self._saved:
+        if name not in self._kept.saved:
             raise AttributeError(f"{op.name}: its backward reads {name!r}, but it saves only {op.saves}")
-        saved = self._saved[name]
+        saved = self._kept.saved[name]
         if saved is not None and saved.is_stale:
             raise RuntimeError(f"{op.name}: its backward needs {name}, which was changed in place after the forward")
         return saved and saved.tensor
 
+    def __getattr__(self, name: str) -> Any:
+        return self.saved(name)
+
     def wants(self, name: str) -> bool:
         """Whether the input of that name needs a gradient."""
-        return self._wanted[self._plan.op.inputs.index(name)]
+        return self._kept.wanted[self._plan.op.inputs.index(name)]
 
     def type(self, name: str) -> Any:
         """The shape and dtype of an input or output, saved or not; None if it was absent."""
-        return (*self._plan.input_types, *self._plan.output_types)[self._plan.op.arguments.index(name)]
+        plan = self._plan
+        return (plan.input_types + plan.output_types)[plan.op.arguments.index(name)]
 
     def spec(self, name: str) -> Spec:
         """How an input or output was placed when the kernel ran."""
@@ -70,32 +121,5 @@ class Call:
         assert spec is not None
         return spec
 
-    def backward(self, *output_grads: Any) -> list[Any]:
-        op = self._plan.op
-        if op.backward is None:
-            raise NotImplementedError(f"{op.name}: it has no backward; detach its inputs, or call it under no_grad()")
-        if self._plan.rounds_gradients:
-            output_grads = tuple(map(self._rounded, self._plan.tracked, output_grads))
-        found = op.backward(self, *output_grads)
-        grads = list(found) if isinstance(found, (tuple, list)) else [found]
-        if len(grads) != len(op.inputs):
-            raise ValueError(f"{op.name}: its backward gave {len(grads)} gradients, wanted one for each of {op.inputs}")
-        return list(map(self._checked, op.inputs, grads, self._plan.input_types, self._wanted))
 
-    def _rounded(self, output: tuple[int, bool], grad: Any) -> Any:
-        kind: Any = self._plan.output_types[output[0]]
-        is_ready = grad is None or grad.dtype == kind.dtype
-        return grad if is_ready else rounded_gradient(grad, kind.dtype, self._plan.op.name)
-
-    def _checked(self, name: str, grad: Any, kind: Any, wanted: bool) -> Any:
-        if grad is None or not wanted:
-            return None
-        if not isinstance(grad, Tensor):
-            if isinstance(grad, SelectedRows):
-                return grad
-            grad = as_tensors(grad)[0].to(self._plan.device.name)
-        if grad.spec.shape != kind.shape:
-            raise ValueError(
-                f"{self._plan.op.name}: its backward gave shape {grad.shape} for {name}, wanted {kind.shape}"
-            )
-        return grad if grad.dtype == kind.dtype or is_unrounded(grad, kind.dtype) else grad.astype(kind.dtype)
+_CALL_METHODS = frozenset(vars(Call))

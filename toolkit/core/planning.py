@@ -18,7 +18,7 @@ from toolkit.devices.arrays import Array
 from toolkit.devices.base import Device
 from toolkit.devices.graph import capturing
 from toolkit.dtypes import FLOATS, HALVES
-from toolkit.sharding import Mesh, Replicate, Spec
+from toolkit.sharding import Replicate, Spec
 from toolkit.sharding.mesh import ONE_DEVICE
 from toolkit.sharding.result import RuleResult, explained
 from toolkit.sharding.rules import EinsumRule, Shapes, Specs, mesh_of
@@ -50,7 +50,7 @@ class Run:
                 self.bound = bind(launcher, context, arrays, attrs)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Plan:
     op: Op
     device: Device
@@ -62,51 +62,31 @@ class Plan:
     output_runs: tuple[tuple[int, ...], ...]
     """For each output and each rank, the run that makes its piece. Replicas name the same one."""
 
-    @functools.cached_property
-    def mesh(self) -> Mesh:
-        return mesh_of(self.placed.inputs)
+    def __post_init__(self) -> None:
+        op, specs, outputs = self.op, self.placed.outputs, list(enumerate(self.output_types))
+        self.mesh = mesh_of(self.placed.inputs)
+        self.results: list[tuple[int, Spec | None, Any, tuple[int, ...]]] = [
+            (index, kind and specs[index], kind and kind.dtype, self.output_runs[index] if self.runs else ())
+            for index, kind in outputs
+        ]
+        """For each output: its position, its Spec or None, its dtype, and its `output_runs`."""
+        self.tracked = [
+            index if kind is not None and kind.dtype in FLOATS else None
+            for index, kind in outputs
+            if op.outputs[index] not in op.constant_outputs
+        ]
+        """For each output for which `backward` has an argument: its position, or None if it takes no gradient."""
+        self.saves = [(name, op.arguments.index(name)) for name in op.saves]
+        """The name of each value that `backward` reads, and its position among the inputs and outputs."""
+        self.rounds_gradients = not op.only_copies and any(kind and kind.dtype in HALVES for _, kind in outputs)
+        """Whether an output's gradient may arrive unrounded, and must be completed before `backward` sees it."""
+        present = filter(None, (*self.placed.inputs, *specs))
+        self.has_idle_ranks = self.mesh.comm == "mpi" and any(spec.has_empty_shard for spec in present)
+        """Whether an MPI rank may skip the launcher, and so not learn that the op reports errors."""
 
     @functools.cached_property
     def communicator(self) -> Communicator:
         return communicator(self.mesh)
-
-    @functools.cached_property
-    def results(self) -> list[tuple[int, Spec | None, Any, tuple[int, ...]]]:
-        """For each output: its position, its Spec or None, its dtype, and its `output_runs`."""
-        return [
-            (
-                index,
-                kind and self.placed.outputs[index],
-                kind and kind.dtype,
-                self.output_runs[index] if self.runs else (),
-            )
-            for index, kind in enumerate(self.output_types)
-        ]
-
-    @functools.cached_property
-    def saves(self) -> list[tuple[str, int]]:
-        """The name of each value that `backward` reads, and its position among the inputs and outputs."""
-        return [(name, self.op.arguments.index(name)) for name in self.op.saves]
-
-    @functools.cached_property
-    def tracked(self) -> list[tuple[int, bool]]:
-        """The position of each output for which `backward` has an argument, and whether it can take a gradient."""
-        return [
-            (index, kind is not None and kind.dtype in FLOATS)
-            for index, kind in enumerate(self.output_types)
-            if self.op.outputs[index] not in self.op.constant_outputs
-        ]
-
-    @functools.cached_property
-    def rounds_gradients(self) -> bool:
-        """Whether an output's gradient may arrive unrounded, and must be completed before `backward` sees it."""
-        return not self.op.only_copies and any(kind and kind.dtype in HALVES for kind in self.output_types)
-
-    @functools.cached_property
-    def has_idle_ranks(self) -> bool:
-        """Whether an MPI rank may skip the launcher, and so not learn that the op reports errors."""
-        specs = filter(None, (*self.placed.inputs, *self.placed.outputs))
-        return self.mesh.comm == "mpi" and any(spec.has_empty_shard for spec in specs)
 
 
 def ask_rule(op: Op, rule: Any, given: Specs, output_shapes: Shapes, attrs: dict[str, Any]) -> RuleResult:

@@ -41,7 +41,9 @@ class Node:
     def __init__(self, name: str, inputs: Sequence[Any], output_count: int, backward: Callable[..., Any]) -> None:
         self.name, self.output_count, self.time = name, output_count, next(clock)
         self.backward: Callable[..., Any] | None = backward
-        self.edges = list(map(edge_of, inputs))
+        self.edges = []
+        for value in inputs:
+            self.edges.append(edge_of(value))
         self.log: ReplayLog | None = None  # of the recomputed block that makes its saved values again
         self.retained: tuple[tuple[int, Any], ...] = ()  # the outputs that keep their gradients, held weakly
         self.reusable = False  # true of a node that saves nothing, and that several forward passes may share
@@ -143,7 +145,9 @@ def propagate(
                 )
             if restored or node.log:
                 restored.move_to(node)
-            totals = list(map(total_of, waiting.pop(node)))
+            totals = waiting.pop(node)
+            for index in range(node.output_count):
+                totals[index] = total_of(totals[index])
             for index, find in node.retained if with_retained else ():
                 if totals[index] is not None and (result := find()) is not None:
                     reached[result] = gathered(reached[result], totals[index]) if result in reached else totals[index]

@@ -11,9 +11,10 @@ import numpy as np
 
 from toolkit.devices.arrays import Window
 from toolkit.devices.base import Device
-from toolkit.devices.graph import capturing
+from toolkit.devices.graph import Calls, capturing
 from toolkit.devices.pool import ALIGNMENT, Pool, as_block
 from toolkit.devices.threads import is_worth_threads, run_in_parallel
+from toolkit.jit.numba_compat import entry_point
 
 
 def host_block(nbytes: int) -> Any:
@@ -68,6 +69,10 @@ class CpuDevice(Device):
     def check_now(self) -> None:
         if self.errors[0]:
             self.synchronize()
+
+    def bundle(self, calls: Calls) -> Callable[[], None]:
+        """A graph's arguments never change, so Numba need not look at their types each time."""
+        return super().bundle([(entry_point(kernel, args), args) for kernel, args in calls])
 
     def run(self, kernel: Callable[..., Any], *args: Any) -> None:
         """Call a kernel once, or note it in the graph that is being captured."""
