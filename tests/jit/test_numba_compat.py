@@ -75,8 +75,45 @@ def test_code_that_holds_an_address_is_not_dumped():
     assert numba_compat.dump_result(*dispatcher.overloads.values()) is None
 
 
-def test_a_cpu_functions_ir_takes_our_name():
-    assert re.search(r"define .*@ours\(", numba_compat.cpu_llvm(numba.njit("int64(int64)")(add_one), "ours"))
+as_helper = numba.njit(pipeline_class=numba_compat.cpu_pipeline(is_helper=True))
+as_kernel = numba.njit(pipeline_class=numba_compat.cpu_pipeline(is_helper=False))
+
+
+def machine_code_of(dispatcher):
+    """Whether the function, its wrapper for Python and its wrapper for C have any."""
+    (result,) = dispatcher.overloads.values()
+    names = result.fndesc.mangled_name, result.fndesc.llvm_cpython_wrapper_name, result.fndesc.llvm_cfunc_wrapper_name
+    return [bool(result.library.get_pointer_to_function(name)) for name in names]
+
+
+def test_only_a_kernel_gets_machine_code_and_other_numba_code_is_as_it_was():
+    helper = as_helper(add_one)
+    kernel, plain = as_kernel(lambda x: 2 * helper(x)), numba.njit(lambda x: 3 * helper(x))
+    assert (kernel(1), plain(1)) == (4, 6)
+    assert [machine_code_of(each) for each in (helper, kernel, plain)] == [[False] * 3, [True, True, False], [True] * 3]
+
+
+def test_a_helper_can_print_and_raise(capsys):
+    @as_helper
+    def helper(x):
+        print("got", x)
+        raise KeyError("why")
+
+    with pytest.raises(KeyError, match="why"):
+        as_kernel(lambda x: helper(x))(7)
+    assert capsys.readouterr().out == "got 7\n"
+
+
+def test_a_helpers_ir_is_optimized_whole_and_takes_our_name():
+    inner = as_helper(add_one)
+    outer = as_helper(lambda x: inner(inner(x)))
+    outer.compile("(int64,)")
+    ir = numba_compat.cpu_llvm(outer, "ours")
+    assert (
+        re.search(r"define .*@ours\(", ir)
+        and re.search(r"add .*, 2\n", ir)
+        and "add_one" not in ir.split("define", 1)[1]
+    )
 
 
 def library_of(function, dtype=np.float32, **options):
@@ -165,3 +202,21 @@ def test_an_entry_point_is_the_code_for_those_types():
     assert (entry := numba_compat.entry_point(kernel, (read_only, 2))) is not kernel
     assert entry(values, 5) == 15
     assert numba_compat.entry_point(kernel, (values, 0.5)) is kernel
+
+
+@needs_compiler
+def test_a_device_function_goes_to_nvvm_once_and_its_types_only_in_a_debug_build():
+    from numba import cuda
+    from numba.cuda.debuginfo import CUDADIBuilder
+
+    leaf = cuda.jit(device=True)(add_one)
+    branch = cuda.jit(device=True)(lambda x: leaf(x))
+
+    def kernel(x):
+        x[0] = leaf(x[0]) + branch(x[0])
+
+    before = dict(vars(CUDADIBuilder))
+    builds = library_of(kernel, lineinfo=True), library_of(kernel, debug=True, opt=False)
+    assert [len(library.llvm_strs) for library in builds] == [3, 3]
+    assert ["DICompositeType" in "".join(library.llvm_strs) for library in builds] == [False, True]
+    assert dict(vars(CUDADIBuilder)) == before

@@ -14,6 +14,7 @@ from toolkit import interrupts
 from toolkit.jit import compiling, numba_compat
 from toolkit.jit.cache import cached, digest
 from toolkit.jit.compiling import compile_lock
+from toolkit.jit.fingerprint import compiler_source
 
 
 class _Jit:
@@ -85,9 +86,10 @@ def runtime_function(module: str, function: str, what: str) -> int:
     """The address of a function in `runtime/`. The sanitizer's are compiled apart, when a launch first needs them."""
     package = Path(__file__).parent
     sources = [path.read_bytes() for path in (package / "layout.py", *sorted(package.glob("runtime/*.py")))]
+    identity = version("numba"), compiler_source(), sources, function
     make_ir = functools.partial(_runtime_ir, module, function)
     with compile_lock, interrupts.deferred():
-        return _jit().load((version("numba"), sources, function), make_ir, f"the emulator's {what} (only once)")
+        return _jit().load(identity, make_ir, f"the emulator's {what} (only once)")
 
 
 @functools.cache

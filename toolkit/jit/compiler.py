@@ -62,7 +62,7 @@ def compile_kernel(kernel: Any, argtypes: Sequence[Any], compute_capability: Com
     """Self-contained PTX with line information for a `@cuda.jit` kernel."""
     if problem := missing_compiler():
         raise ImportError(problem)
-    with compiling.compile_lock, interrupts.deferred():
+    with compiling.compile_lock, interrupts.deferred(), compiling.collector_paused():
         key = kernel_key(kernel, describe_types(argtypes), compute_capability, numba_compat.nvvm_version())
         return cached("ptx", key, lambda: _compile(kernel, tuple(argtypes), compute_capability).encode()).decode()
 

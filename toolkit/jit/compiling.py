@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import gc
 import math
 import os
 import sys
@@ -72,8 +73,26 @@ class _Notice:
 
 
 @contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A compile makes millions of objects that live until it ends, and Python's collector would keep visiting them."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
 def announce(what: str) -> Iterator[None]:
-    """Say "Compiling `what`" on stderr once the block has taken a while. Blocks inside it say nothing."""
+    """Wraps a compile. Says "Compiling `what`" on stderr once it has taken a while; blocks inside it say nothing."""
+    with collector_paused(), _notice(what):
+        yield
+
+
+@contextlib.contextmanager
+def _notice(what: str) -> Iterator[None]:
     seconds = _notice_seconds()
     if _thread.is_announcing or seconds > threading.TIMEOUT_MAX:
         yield

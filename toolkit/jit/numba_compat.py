@@ -128,10 +128,59 @@ def entry_point(function: Any, args: tuple[Any, ...]) -> Any:
     return function.overloads[signature].entry_point if signature in function.overloads else function
 
 
+@functools.cache
+def cpu_pipeline(*, is_helper: bool) -> type:
+    """A `pipeline_class` for `njit`, for a kernel or for a helper: a function that only compiled code calls.
+
+    Numba optimizes each function with all that it calls, and makes machine code of the lot, at every level of a call
+    tree. Here a helper stays LLVM IR, so that happens once, in the kernel.
+    """
+    from llvmlite import binding
+    from numba.core.codegen import JITCodeLibrary
+    from numba.core.compiler import Compiler
+
+    class Library(JITCodeLibrary):
+        def _optimize_functions(self, module: Any) -> None:
+            if binding.llvm_version_info >= (16,):  # Numba builds a pass manager for each function, even a declared one
+                module.data_layout = self._codegen._data_layout
+                module = SimpleNamespace(functions=[each for each in module.functions if not each.is_declaration])
+            super()._optimize_functions(module)
+
+    class HelperLibrary(Library):
+        def _optimize_final_module(self) -> None:
+            pass
+
+        def _finalize_final_module(self) -> None:
+            # The engine gets only the variables through which code finds Python objects, as `print` does.
+            code: Any = self._final_module  # type: ignore[has-type]
+            names = [each.name for each in code.global_variables if each.name.startswith("_ZN08NumbaEnv")]
+            variables = "".join(f'@"{name}" = common global i8* null\n' for name in names)
+            self._final_module = binding.parse_assembly(variables)
+            super()._finalize_final_module()
+            self._final_module = code
+
+    class Pipeline(Compiler):
+        def compile_extra(self, function: Any) -> Any:
+            state = self.state
+            state.flags.no_cfunc_wrapper = True
+            state.flags.no_cpython_wrapper = is_helper
+            state.library = (HelperLibrary if is_helper else Library)(state.targetctx.codegen(), function.__qualname__)
+            state.library.enable_object_caching()
+            return super().compile_extra(function)
+
+    return Pipeline
+
+
 def cpu_llvm(dispatcher: Any, name: str) -> str:
-    """The LLVM IR of a function that has one signature, with `name` as its symbol."""
+    """The optimized LLVM IR of a helper that has one signature, with `name` as its symbol."""
+    from numba.core.compiler_lock import global_compiler_lock
+
     (compiled,) = dispatcher.overloads.values()
-    return compiled.library.get_llvm_str().replace(compiled.fndesc.mangled_name + "(", name + "(")
+    with global_compiler_lock:
+        library = compiled.library.codegen.create_library(name)
+        library._final_module = compiled.library._final_module.clone()
+        library._optimize_final_module()
+        return library.get_llvm_str().replace(compiled.fndesc.mangled_name + "(", name + "(")
 
 
 # CUDA kernels and their arguments
@@ -162,20 +211,47 @@ def pretend_device(compute_capability: ComputeCapability) -> Iterator[None]:
     from numba.cuda import dispatcher
     from numba.cuda.core.compiler_lock import global_compiler_lock
 
-    with global_compiler_lock:
-        real = dispatcher.get_current_device
-        dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=compute_capability)
-        try:
-            yield
-        finally:
-            dispatcher.get_current_device = real
+    device = SimpleNamespace(compute_capability=compute_capability)
+    with global_compiler_lock, _replaced(dispatcher, "get_current_device", lambda: device):
+        yield
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Hold Numba's lock around this, so that no compile but ours sees the change."""
+    real = getattr(owner, name)
+    try:
+        setattr(owner, name, value)
+        yield
+    finally:
+        setattr(owner, name, real)
 
 
 def kernel_library(function: Any, argtypes: tuple[Any, ...], **options: Any) -> Any:
     """Numba's half of a kernel's compile: a library of NVVM IR."""
     from numba.cuda.compiler import _compile_pyfunc_with_fixup
 
-    return _compile_pyfunc_with_fixup(function, argtypes, device=False, abi="numba", **options)[0]
+    with _quick_line_information():
+        library = _compile_pyfunc_with_fixup(function, argtypes, device=False, abi="numba", **options)[0]
+        # numba-cuda lists a device function once for each path of calls that leads to it.
+        library._llvm_strs = [str(module) for module in dict.fromkeys(library.modules)]
+    return library
+
+
+@contextlib.contextmanager
+def _quick_line_information() -> Iterator[None]:
+    """Line numbers need no description of the arguments' types, which llvmlite would hash again for each statement."""
+    from numba.cuda.debuginfo import CUDADIBuilder
+
+    describe = CUDADIBuilder._di_subroutine_type
+
+    def describe_if_used(builder: Any, *args: Any) -> Any:
+        if builder.emission_kind == "FullDebug":
+            return describe(builder, *args)
+        return builder.module.add_debug_info("DISubroutineType", {"types": builder.module.add_metadata([None])})
+
+    with _replaced(CUDADIBuilder, "_di_subroutine_type", describe_if_used):
+        yield
 
 
 def library_ptx(library: Any, compute_capability: ComputeCapability) -> list[str]:

@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.extending import register_jitable
 
 from toolkit.jit.cache import digest
 from toolkit.jit.cpu_cache import cache_on_disk
+from toolkit.jit.numba_compat import cpu_pipeline
 
 # Plain fastmath=True would also assume that there are no NaNs or infinities, and fold the tests for them away.
 _EXACT_FLAGS = {"contract"}
 _REASSOCIATING_FLAGS = {"contract", "reassoc", "nsz", "arcp"}
+_KERNEL, _HELPER = cpu_pipeline(is_helper=False), cpu_pipeline(is_helper=True)
 
 
 def kernel(function: Callable[..., Any] | None = None, *, reassociate: bool = False) -> Any:
@@ -25,15 +28,20 @@ def kernel(function: Callable[..., Any] | None = None, *, reassociate: bool = Fa
         # Variants from one factory must not share a symbol, or cached ones would be linked to each other.
         function.__qualname__ += "_" + digest(_describe(function))[:12]
     flags = _REASSOCIATING_FLAGS if reassociate else _EXACT_FLAGS
-    dispatcher = numba.njit(nogil=True, error_model="numpy", fastmath=flags)(function)
+    dispatcher = numba.njit(nogil=True, error_model="numpy", fastmath=flags, pipeline_class=_KERNEL)(function)
     if Path(function.__code__.co_filename).is_file():
         cache_on_disk(dispatcher)
     return dispatcher
 
 
 def inline(function: Callable[..., Any]) -> Any:
-    """Compile a helper that is inlined into the kernels that call it."""
-    return numba.njit(forceinline=True, error_model="numpy", fastmath=_EXACT_FLAGS, no_cpython_wrapper=True)(function)
+    """Compile a helper that is inlined into the kernels that call it. Python cannot call it."""
+    return numba.njit(forceinline=True, error_model="numpy", fastmath=_EXACT_FLAGS, pipeline_class=_HELPER)(function)
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """A function that kernels call, and Python may too. LLVM decides whether to inline it. It cannot allocate."""
+    return register_jitable(error_model="numpy", _nrt=False, pipeline_class=_HELPER)(function)
 
 
 @inline

@@ -9,8 +9,9 @@ It is only a hint: what does not fit is dropped, and no address in it is ever re
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic
 
+from toolkit.simd.jit import helper
 from toolkit.simd.types import CACHE_LINE, I8, I64, VECTOR_BYTES, call, prefetch_line
 
 _PIECE_BYTES = 4 * CACHE_LINE
@@ -29,7 +30,7 @@ def _address(typing, memory, index):
     return types.int64(memory, types.int64), generate
 
 
-@register_jitable(error_model="numpy", _nrt=False)
+@helper
 def expect_rows(queue, start, stride, rows, columns):
     added, full = queue[_ADDED], queue[_TAKEN] + _RING
     for row in range(rows):

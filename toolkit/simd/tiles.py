@@ -10,9 +10,10 @@ from functools import partial
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic
 
 from toolkit.simd import vectors as simd
+from toolkit.simd.jit import helper
 from toolkit.simd.lookahead import emit_turn
 from toolkit.simd.types import (
     CACHE_LINE,
@@ -35,9 +36,6 @@ from toolkit.simd.types import (
 # A tile's sums, one row of `b` and one element of `a` must all fit in registers: 12 + 2 + 1 of 16, 24 + 4 + 1 of 32.
 TILE_ROWS = 6
 PANEL_VECTORS = REGISTERS // 8
-
-# A function that kernels call. It is compiled once, not at every call site, and cannot allocate.
-helper = register_jitable(error_model="numpy", _nrt=False)
 
 
 def _mark_compact(function: ir.Function) -> None:
@@ -133,7 +131,7 @@ def multiply_panel(
     """out[row, :] = addend[row, :] + sum(a[row, step] * b[step, :] for step in range(depth)), over one panel.
 
     `a` is read an element at a time, so swapping its strides transposes it for free. `addend` is `out` to accumulate,
-    or one row with stride 0: a bias, or zeros. `queue` is None, or one of `simd_lookahead`.
+    or one row with stride 0: a bias, or zeros. `queue` is None, or one of `simd.lookahead`.
     """
     vector = vector_like(out)
 

@@ -19,7 +19,7 @@ feeds `select`. A scalar operand takes the vector's dtype. Vector arithmetic may
 with an add, and is never reassociated, whatever the kernel's flags.
 
 Memory is a C-contiguous array of any rank, indexed flat, or a `pointer`. Nothing checks bounds.
-Dropout masks are in `simd_random`, matrix tiles in `simd_tiles`, and their prefetching in `simd_lookahead`.
+Dropout masks are in `simd.random`, matrix tiles in `simd.tiles`, and their prefetching in `simd.lookahead`.
 """
 
 import math

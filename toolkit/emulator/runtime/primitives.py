@@ -13,6 +13,7 @@ from numba.extending import intrinsic
 
 from toolkit.emulator import layout
 from toolkit.emulator.layout import LANES
+from toolkit.jit.numba_compat import cpu_pipeline
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -38,7 +39,7 @@ def native(function: Function) -> Function:
     """Compile now, for the annotated argument types, to code that does not need Python."""
     annotations = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
     signature = tuple(types.int64 if annotation is int else annotation for annotation in annotations)
-    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "boundscheck": False}
+    options = {"_nrt": False, "boundscheck": False, "pipeline_class": cpu_pipeline(is_helper=True)}
     return numba.njit(signature, error_model="numpy", **options)(function)
 
 
