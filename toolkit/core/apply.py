@@ -114,24 +114,19 @@ def _execute_again(plan: Plan, attrs: dict[str, Any], *inputs: Any) -> tuple[Any
     return execute(plan, inputs, attrs)
 
 
-def run_launchers(plan: Plan, inputs: Sequence[Any], attrs: dict[str, Any]) -> list[list[Array]]:
+def run_launchers(plan: Plan, inputs: Sequence[Any], attrs: dict[str, Any]) -> list[Sequence[Array]]:
     """The local outputs of each of the plan's runs."""
-    op, device = plan.op, plan.device
     made = []
-    may_have_failed = False
+    may_have_failed, is_captured = plan.has_idle_ranks, capturing.get()
     for run in plan.runs:
         arrays: list[Array] = []
         for value in inputs:
             arrays.append(None if value is None else value._pieces[run.piece_index])
-        for kind in run.outputs:
-            arrays.append(kind and (arrays[0].reshape(kind.shape) if op.view else device.empty(kind.shape, kind.dtype)))
-        if run.has_work and not op.view:
-            if run.bound is None or capturing.get() or not run.bound.run(arrays, attrs):
-                run.call_launcher(arrays, attrs)
-            may_have_failed |= run.context.reports_errors
-        made.append(arrays[len(inputs) :])
-    if (may_have_failed or plan.has_idle_ranks) and not capturing.get():
-        plan.communicator.check_now(device)
+        outputs = None if run.bound is None or is_captured else run.bound.run(arrays, attrs)
+        made.append(run.launch(arrays, attrs) if outputs is None else outputs)
+        may_have_failed |= run.context.reports_errors
+    if may_have_failed and not is_captured:
+        plan.communicator.check_now(plan.device)
     if watch := watcher.get():
         watch(plan, inputs, attrs, made)
     return made

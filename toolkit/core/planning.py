@@ -40,14 +40,20 @@ class Run:
     bound: BoundLaunch | None = None
     """What stands for the launcher once it has been called twice."""
 
-    def call_launcher(self, arrays: list[Array], attrs: dict[str, Any]) -> None:
-        context = self.context
-        launcher = context.op.launcher(context.device.family)
-        launcher(context, *arrays, **attrs)
-        if not capturing.get():
-            self.launches += 1
-            if self.launches == LAUNCHES_BEFORE_BINDING and context.op.binds and context.device.family == "cpu":
-                self.bound = bind(launcher, context, arrays, attrs)
+    def launch(self, inputs: list[Array], attrs: dict[str, Any]) -> list[Array]:
+        """Allocate the local outputs, and have the launcher fill them."""
+        context, op, device = self.context, self.context.op, self.context.device
+        if op.view:
+            return [kind and inputs[0].reshape(kind.shape) for kind in self.outputs]
+        outputs = [kind and device.empty(*kind) for kind in self.outputs]
+        if self.has_work:
+            launcher = op.launcher(device.family)
+            launcher(context, *inputs, *outputs, **attrs)
+            if op.binds and device.family == "cpu" and not capturing.get():
+                self.launches += 1
+                if self.launches == LAUNCHES_BEFORE_BINDING:
+                    self.bound = bind(launcher, context, inputs, outputs, attrs)
+        return outputs
 
 
 @dataclass(eq=False)

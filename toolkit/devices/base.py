@@ -105,7 +105,7 @@ class Device(ABC):
 
     def block_for_graph(self, nbytes: int) -> Any:
         """A block for a graph's own pool, on loan from the device's. This serves pools of host memory."""
-        return as_block(self.pool.lend(nbytes, np.frombuffer, np.uint8, nbytes))
+        return as_block(self.pool.lend(nbytes, lambda block: np.frombuffer(block, np.uint8, nbytes)))
 
     def bundle(self, calls: Calls) -> Callable[[], None]:
         """A function that makes these captured calls."""

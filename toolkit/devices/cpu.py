@@ -25,7 +25,7 @@ def host_block(nbytes: int) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _layout(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, Callable[[Any], np.ndarray]]:
+def array_layout(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, Callable[[Any], np.ndarray]]:
     """An array's bytes, and what makes it from a block."""
     return math.prod(shape) * dtype.itemsize, functools.partial(np.ndarray, shape, dtype)  # type: ignore[arg-type]
 
@@ -57,7 +57,7 @@ class CpuDevice(Device):
         self.pool = Pool(host_block)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        nbytes, wrap = _layout(shape, dtype)
+        nbytes, wrap = array_layout(shape, dtype)
         return (capturing.get() or self).pool.lend(nbytes, wrap)
 
     def upload(self, target: np.ndarray, values: np.ndarray) -> None:

@@ -36,7 +36,7 @@ class EmulatorDevice(KernelDevice):
         self.pool = Pool(host_block)
 
     def _allocate(self, nbytes: int) -> np.ndarray:
-        memory = (capturing.get() or self).pool.lend(nbytes, np.frombuffer, np.uint8, nbytes)
+        memory = (capturing.get() or self).pool.lend(nbytes, lambda block: np.frombuffer(block, np.uint8, nbytes))
         # Fresh memory reads as NaN or -1, so a kernel that forgets to write an element cannot pass by luck.
         memory.fill(0xFF)
         return memory

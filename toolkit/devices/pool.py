@@ -31,21 +31,21 @@ class Pool:
     def __init__(self, allocate: Callable[[int], Any]) -> None:
         self._allocate = allocate
         self._idle: defaultdict[int, list[Any]] = defaultdict(list)
-        self._loans: dict[int, tuple[weakref.ref, Any, int, Callable[..., Any], tuple[Any, ...]]] = {}
+        self._loans: dict[int, tuple[weakref.ref, Any, int, Callable[[Any], Any]]] = {}
         self.bytes_in_use = 0
         self.peak_bytes = 0
 
-    def lend(self, nbytes: int, wrap: Callable[..., Any], *args: Any) -> Any:
-        """Return ``wrap(block, *args)`` for a block of at least `nbytes`."""
+    def lend(self, nbytes: int, wrap: Callable[[Any], Any]) -> Any:
+        """Return ``wrap(block)`` for a block of at least `nbytes`."""
         size = _size_class(nbytes)
         # No lock: each list and dict operation is atomic, and a callback may run in the middle of this method.
         try:
             block = self._idle[size].pop()
         except IndexError:
             block = self._fresh_block(size)
-        borrower = wrap(block, *args)
+        borrower = wrap(block)
         reference = weakref.ref(borrower, self._take_back)
-        self._loans[id(reference)] = (reference, block, size, wrap, args)
+        self._loans[id(reference)] = (reference, block, size, wrap)
         self.bytes_in_use += size
         if self.bytes_in_use > self.peak_bytes:
             self.peak_bytes = self.bytes_in_use
@@ -55,12 +55,12 @@ class Pool:
         """An object like `borrower`, on the same block, whose life does not prolong the loan; a stranger as it is."""
         for reference in weakref.getweakrefs(borrower):
             if id(reference) in self._loans:
-                _, block, _, wrap, args = self._loans[id(reference)]
-                return wrap(block, *args)
+                _, block, _, wrap = self._loans[id(reference)]
+                return wrap(block)
         return borrower
 
     def _take_back(self, reference: weakref.ref) -> None:
-        _, block, size, _, _ = self._loans.pop(id(reference))
+        _, block, size, _ = self._loans.pop(id(reference))
         self.bytes_in_use -= size
         self._idle[size].append(block)
 

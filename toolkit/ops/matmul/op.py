@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from toolkit.core.apply import apply
 from toolkit.core.arguments import check_dtype, check_given, check_integer, check_shape
 from toolkit.core.call import Call
 from toolkit.core.creation import as_tensors
@@ -77,9 +78,8 @@ def contract(
     transpose_b: bool = False,
 ) -> Tensor:
     """A product over groups of axes (see `Groups`). With no reshape on the way, every split of every axis survives."""
-    return matmul_op(
-        a, b, bias, batch_axes=batch_axes, inner_axes=inner_axes, transpose_a=transpose_a, transpose_b=transpose_b
-    )
+    attrs = {"batch_axes": batch_axes, "inner_axes": inner_axes, "transpose_a": transpose_a, "transpose_b": transpose_b}
+    return apply(matmul_op, (a, b, bias), attrs)[0]
 
 
 def matmul(a: Any, b: Any, bias: Any = None, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
