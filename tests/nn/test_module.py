@@ -160,6 +160,9 @@ class Tracker(Module):
     def encode(self, x):
         self.code = x * 2
 
+    def decode(self):
+        return self.code / 2
+
 
 def test_state_that_forward_starts_is_saved_and_reaches_a_new_model():
     model, fresh = Tracker(), Tracker().to(tk.float64)
@@ -173,6 +176,60 @@ def test_state_that_forward_starts_is_saved_and_reaches_a_new_model():
     found = {name: value.item() for name, value in fresh.state_dict().items()}
     assert found == {"gains.0": 1, "mean": 3, "count": 2, "first": 2, "code": 10}
     assert fresh.gains[0].dtype == tk.float64
+
+
+class Coder(Module):
+    def __init__(self):
+        self.layer, self.hidden, self.shift = Linear(2, 2), None, 0
+        self.make_table()
+
+    def make_table(self):
+        self.table = tk.tensor([1.0])
+
+    def encode(self, x):
+        self.hidden, self.input = self.layer(x), x
+        self.layer.seen = [x, self.layer.weight]
+        return self.hidden * 2
+
+    @tk.no_grad()
+    def sample(self, count):
+        self.last = self.encode(tk.ones(count, 2))
+
+    def calibrate(self, x):
+        self.shift, self.scale, self.limit = x.mean(), x.max(), x.sum()
+
+    def count(self, x):
+        self.total = getattr(self, "total", 0) + x.sum()
+
+    def add_head(self):
+        self.head, self.gain = Linear(2, 1, bias=False), gain()
+
+    @property
+    def bound(self):
+        return self.limit
+
+    def forward(self, xs):
+        return [(x - self.shift) * getattr(self, "scale", 1) for x in xs]
+
+
+@pytest.mark.parametrize("wrap", [lambda method: method, tk.no_grad()], ids=["recorded", "no_grad"])
+def test_any_method_may_keep_a_result(wrap):
+    model, fresh = Coder(), Coder()
+    for _ in range(2):
+        wrap(model.encode)(tk.tensor([1.0, 2.0], requires_grad=True))
+        model.sample(3)
+    assert list(model.state_dict()) == ["table", "layer.weight", "layer.bias"] and len(model.parameters()) == 2
+    fresh.load_state_dict(model.state_dict() | {"hidden": [1.0, 2.0]})  # as earlier versions saved it
+
+
+def test_what_other_methods_set_up_or_update_is_saved():
+    def attach(model):
+        model.extra = tk.tensor([3.0])
+
+    model, x = Coder(), tk.tensor([1.0, 2.0])
+    model.calibrate(x), model.count(x), model.add_head(), attach(model)
+    added = model.state_dict().keys() - Coder().state_dict().keys()
+    assert added == {"shift", "scale", "limit", "total", "gain", "head.weight", "extra"}
 
 
 def test_a_frozen_parameter_is_still_a_parameter():

@@ -55,8 +55,8 @@ class Module:
 
     Layers and parameters belong to it when they are attributes, or lie in attributes that are lists, tuples, dicts or
     dataclasses. A parameter is a tensor that was made with `requires_grad`, frozen since or not. Any other tensor that
-    is an attribute is a buffer, which is saved but not trained, unless `forward` or `loss` put it there, and had not
-    read the attribute before: that is a kept result.
+    is an attribute is a buffer, which is saved but not trained, unless it is a kept result: a method put it there, and
+    had not read the attribute before; and that method is `forward` or `loss`, or no other reads the attribute.
     """
 
     training = True
@@ -77,8 +77,8 @@ class Module:
         super().__setattr__(name, value)
 
     def _note_role(self, name: str, found: list[Any]) -> None:
-        """Tells a result that `forward` keeps from state that it updates, or makes on first use."""
-        arguments, old = running_call(Module), getattr(self, name, None)
+        """Tells a result that a method keeps from state that it updates, or makes on first use."""
+        arguments, old = running_call(Module, self, name), getattr(self, name, None)
         if arguments is None and name not in self._saves:
             return
         if name in self._saves:
@@ -183,7 +183,8 @@ class Module:
         for name in (name for name in state if isinstance(name, str) and name not in own):
             prefix, _, key = name.rpartition(".")
             layer = layers.get(prefix)
-            if layer is not None and type(getattr(layer, key, None)) in SCALARS and is_set_by_method(type(layer), key):
+            is_unset = layer is not None and type(getattr(layer, key, None)) in SCALARS
+            if is_unset and is_set_by_method(Module, type(layer), key):
                 own[name] = tensor(state[name], device=device)
                 late.append((layer, key, own[name]))
         writes = checked_writes(own, state, strict)
