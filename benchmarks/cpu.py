@@ -23,6 +23,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
+from agreement import worst_error
 from cpu_workloads import inputs, work
 
 KEEP_HEAP = (
@@ -92,7 +93,7 @@ def _check_agreement(workload: str, results: dict[str, dict[str, list[np.ndarray
                 if workload == "block_with_dropout":  # the masks differ, so only magnitudes can agree
                     agrees = ours.size < 1000 or abs(ours.std() / theirs.std() - 1) < 0.1
                 else:
-                    agrees = np.abs(ours - theirs).max() <= TOLERANCE * np.abs(theirs).max()
+                    agrees = worst_error(ours, theirs) <= TOLERANCE
                 if not agrees:
                     raise SystemExit(f"{workload}: our results differ from those of {library} ({name})")
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from agreement import worst_error
 
 import toolkit as tk
 from toolkit.devices.threads import THREADS
@@ -23,7 +24,7 @@ def compare(
     tensors = [tk.tensor(np.random.default_rng(0).standard_normal(shape), dtype, "emulator") for shape in shapes]
     arrays = [each.numpy().astype(np.float32) for each in tensors]
     expected = reference(*arrays)
-    assert np.abs(op(*tensors).numpy() - expected).max() <= 1e-3 * np.abs(expected).max()
+    assert worst_error(op(*tensors).numpy(), expected) <= 1e-3
     # In turns, with a few calls each, so that the threads of the other side have stopped spinning.
     calls = (lambda: op(*tensors), lambda: reference(*arrays))
     ours, theirs = np.min([[min(timeit.repeat(call, number=1, repeat=8)) for call in calls] for _ in range(ROUNDS)], 0)

@@ -13,14 +13,17 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from agreement import nudged, rounding_noise, worst_error
 
 import toolkit as tk
 from toolkit.devices import device_problem, get_device
 
-TOLERANCE = 3e-2  # a few roundings of bfloat16, relative to the largest value
+TOLERANCE = 3e-2  # a few roundings of bfloat16, relative to each element
+NOISE_MARGIN = 8  # where terms cancel, an element may be off by this many times what rounding the inputs does
 WIDTH, HEAD_SIZE, EXPERTS = 768, 64, 16
 
 
@@ -152,13 +155,14 @@ class Bench:
             self.matmul_rate = max(self.matmul_rate, 2 * side**3 / self.seconds(lambda matrix=matrix: matrix @ matrix))
         print(f"Copy: {self.copy_rate / 1e9:,.1f} GB/s. bfloat16 matmul: {self.matmul_rate / 1e12:,.3f} TFLOP/s.\n")
 
-    def step_of(self, function: Callable[..., Any], inputs: list[Any], make: Callable[..., Any]) -> Callable[[], Any]:
-        """Forward and backward, in either library."""
+    def step_of(self, function: Callable[..., Any], case: Case, make: Callable[..., Any]) -> Callable[[], Any]:
+        """Forward and backward, in either library. `make` turns each array into a tensor."""
+        inputs = list(map(make, case.arrays))
         leaves = [each for each in inputs if "float" in str(each.dtype)]
         for leaf in leaves:
             leaf.requires_grad = True
         out = function(*inputs)
-        out_grad = make(normal(*out.shape).astype(np.float32 if "32" in str(out.dtype) else tk.bfloat16))
+        out_grad = make(normal(*out.shape))
 
         def step() -> list[Any]:
             for leaf in leaves:
@@ -169,24 +173,25 @@ class Bench:
 
         return step
 
-    def our_step(self, case: Case, device: str) -> Callable[[], Any]:
-        def make(array: np.ndarray) -> tk.Tensor:
-            return tk.tensor(array, device=device)
+    def reference(self, case: Case, change: Callable[[np.ndarray], np.ndarray]) -> list[np.ndarray]:
+        """The results in float32, for inputs and an output gradient that `change` is applied to."""
 
-        return self.step_of(case.ours, list(map(make, case.arrays)), make)
+        def widened(array: np.ndarray) -> np.ndarray:
+            return change(array).astype(np.float32) if array.dtype == tk.bfloat16 else array
+
+        if self.torch and case.name != "dropout":  # only our own cpu kernels draw the same mask
+            return results_of(self.step_of(partial(case.theirs, self.torch), case, lambda x: self.to_torch(widened(x))))
+        return results_of(self.step_of(case.ours, case, lambda x: tk.tensor(widened(x), device="cpu")))
 
     def run(self, case: Case) -> None:
-        ours, theirs = self.our_step(case, self.device), None
-        if self.torch:
-            inputs = list(map(self.to_torch, case.arrays))
-            theirs = self.step_of(lambda *args: case.theirs(self.torch, *args), inputs, self.to_torch)
-        # Only our own cpu kernels draw the same dropout mask.
-        reference = theirs if theirs and case.name != "dropout" else self.our_step(case, "cpu")
-        results = []
-        for step in (ours, reference):
-            tk.seed(0)
-            results.append([as_float32(each) for each in step()])
-        self.report(case.name, case.least_bytes, case.flops, largest_error(*results), ours, theirs)
+        ours = self.step_of(case.ours, case, partial(tk.tensor, device=self.device))
+        results = zip(results_of(ours), self.reference(case, np.asarray), self.reference(case, nudged), strict=True)
+        errors = [
+            worst_error(found, expected, rounding_noise(expected, moved) * NOISE_MARGIN / TOLERANCE)
+            for found, expected, moved in results
+        ]
+        theirs = self.step_of(partial(case.theirs, self.torch), case, self.to_torch) if self.torch else None
+        self.report(case.name, case.least_bytes, case.flops, np.max(errors), ours, theirs)
 
     def run_adamw(self) -> None:
         values = normal(self.sizes.tokens // 2, WIDTH).astype(np.float32)
@@ -195,7 +200,7 @@ class Bench:
         for parameter, optimizer in zip(parameters, optimizers, strict=True):
             parameter.grad = tk.tensor(values[::-1], device=parameter.device)
             optimizer.step()
-        error, theirs = largest_error(*([each.numpy()] for each in parameters)), None
+        error, theirs = worst_error(*(each.numpy() for each in parameters)), None
         if self.torch:
             peer = self.to_torch(values).requires_grad_()
             peer.grad = self.to_torch(values)
@@ -217,11 +222,9 @@ def as_float32(value: Any) -> np.ndarray:
     return value.numpy().astype(np.float32) if isinstance(value, tk.Tensor) else value.detach().float().cpu().numpy()
 
 
-def largest_error(found: list[np.ndarray], expected: list[np.ndarray]) -> float:
-    """NaN if either side has one."""
-    return np.max(
-        [np.abs(ours - theirs).max() / np.abs(theirs).max() for ours, theirs in zip(found, expected, strict=True)]
-    )
+def results_of(step: Callable[[], Any]) -> list[np.ndarray]:
+    tk.seed(0)
+    return [as_float32(each) for each in step()]
 
 
 def main() -> int:

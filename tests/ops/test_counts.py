@@ -1,10 +1,14 @@
 """Exact counts from the emulator, for the kernels whose own test files have none."""
 
+import functools
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from scipy import special
 
 import toolkit as tk
 from tests.support import leaves, normal, values_and_gradients
@@ -58,6 +62,17 @@ def test_the_machine_code_uses_tensor_cores(card, tmp_path):
         (tmp_path / "kernel.cubin").write_bytes(launch.assembly.cubin)
         code = subprocess.run([disassembler, "-c", tmp_path / "kernel.cubin"], check=True, capture_output=True).stdout
         assert b"HMMA" in code and b"LDGSTS" in code, launch.name  # mma.sync and cp.async
+
+
+def test_the_benchmarks_notice_small_elements_that_are_wrong():
+    agreement = runpy.run_path(str(ROOT / "benchmarks" / "agreement.py"))
+    x = np.random.default_rng(0).standard_normal((64, 768)).astype(tk.bfloat16)
+    right, moved = (special.softmax(each.astype(np.float32), -1) for each in (x, agreement["nudged"](x)))
+    for floor in (None, agreement["rounding_noise"](right, moved) * 8 / 3e-2):
+        error = functools.partial(agreement["worst_error"], expected=right, floor=floor)
+        assert error(right.astype(tk.bfloat16).astype(np.float32)) <= 2**-8
+        assert error(np.where(right < 0.01 * right.max(), 0, right)) > 3e-2
+        assert np.isnan(error(np.where(right == right.min(), np.nan, right)))
 
 
 def test_the_gpu_benchmark_runs_on_the_emulator():
