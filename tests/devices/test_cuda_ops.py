@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import toolkit as tk
+from tests.program.models import training_step
 from tests.support import normal
 from toolkit import ops
 from toolkit.demo import training
@@ -111,16 +112,7 @@ def test_the_demos_step_as_a_graph_gives_the_emulators_bits(gpu):
 
     def train(device, wrap):
         model = training.build_model(device)
-        optimizer = tk.nn.AdamW(model.parameters())
-
-        @wrap
-        def step(batch):
-            optimizer.zero_grad()
-            loss = model.loss(batch[:, :-1], batch[:, 1:])
-            loss.backward()
-            optimizer.step()
-            return loss
-
+        step = wrap(training_step(model, tk.nn.AdamW(model.parameters())))
         losses = [step(tk.tensor(batch, device=device)).numpy() for batch in tokens]
         return losses + [each.numpy() for each in model.parameters()]
 

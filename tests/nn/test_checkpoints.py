@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import toolkit as tk
+from tests.program.models import training_step
 
 STORED = Path(__file__).parents[2] / "data" / "checkpoints"
 RECIPE = runpy.run_path(str(STORED / "make.py"))
@@ -57,15 +58,7 @@ def test_resuming_on_another_mesh_and_device(tmp_path, device):
 def test_a_captured_step_goes_on_from_a_loaded_checkpoint(tmp_path):
     expected, _ = interrupted(tmp_path / "run")
     model, optimizer = build(1)
-
-    @tk.to_static(cuda_graph=True)
-    def step(ids):
-        optimizer.zero_grad()
-        loss = model.loss(ids[:, :-1], ids[:, 1:])
-        loss.backward()
-        optimizer.step()
-        return loss
-
+    step = tk.to_static(training_step(model, optimizer), cuda_graph=True)
     for ids in BATCHES[:4]:
         step(ids)
     tk.load_checkpoint(tmp_path / "run", model, optimizer)

@@ -27,18 +27,24 @@ def transformer(device="cpu", **changes):
     return tk.nn.Transformer(dataclasses.replace(CONFIG, **changes), device=device)
 
 
-def train(model, wrap, whole_step=True, steps=4):
-    """The losses, the last gradients and the weights, with `wrap` around the whole step or around the loss alone."""
-    optimizer = tk.nn.AdamW(model.parameters())
-    loss_of = model.loss if whole_step else wrap(model.loss)
+def training_step(model, optimizer, loss_of=None):
+    """A function that learns to predict the next of some tokens, and gives the loss."""
 
     def step(tokens):
         optimizer.zero_grad()
-        loss = loss_of(tokens[:, :-1], tokens[:, 1:])
+        loss = (loss_of or model.loss)(tokens[:, :-1], tokens[:, 1:])
         loss.backward()
         optimizer.step()
         return loss
 
+    return step
+
+
+def train(model, wrap, whole_step=True, steps=4):
+    """The losses, the last gradients and the weights, with `wrap` around the whole step or around the loss alone."""
+    optimizer = tk.nn.AdamW(model.parameters())
+    loss_of = model.loss if whole_step else wrap(model.loss)
+    step = training_step(model, optimizer, loss_of)
     run, losses = wrap(step) if whole_step else step, []
     for index in range(steps):
         optimizer.lr = 0.01 / (index + 1)

@@ -22,6 +22,15 @@ def convert(ctx: Context, target: np.ndarray, source: np.ndarray) -> None:
     ctx.parallel(_convert_range, source.size, target.reshape(-1), source.reshape(-1), cost=2 * source.size)
 
 
+def widened(ctx: Context, array: np.ndarray) -> np.ndarray:
+    """`array`, or a float32 copy if it has 16 bits. For launchers that must not widen all their arrays."""
+    if array.dtype not in HALVES:
+        return array
+    wide = ctx.empty(array.shape, float32)
+    convert(ctx, wide, array)
+    return wide
+
+
 def _follow_range(start: int, stop: int, exact: np.ndarray, rounded: np.ndarray) -> None:
     exact, rounded = exact[start:stop], rounded[start:stop]
     with np.errstate(over="ignore", invalid="ignore"):

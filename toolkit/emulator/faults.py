@@ -126,7 +126,7 @@ def _problem(worker: Worker, status: Status) -> str:
         case Status.COPY_NOT_AWAITED:
             return f"{access}, before the wait for {other_access} {by_thread}"
         case Status.THREAD_RACE:
-            is_shared = worker.regions[_region_index(int(machine["stop_address"]))][4] == Space.SHARED
+            is_shared = worker.regions[_region_index(int(machine["stop_address"]))].space == Space.SHARED
             in_one_warp = other_thread // LANES == machine["stop_thread"] // LANES
             between = "inside a warp: no syncwarp" if in_one_warp else "between warps: no barrier"
             space = "shared" if is_shared else "global"
@@ -162,7 +162,7 @@ def _place(worker: Worker, address: int) -> str:
     index = _region_index(address)
     if not 0 < index < len(worker.regions):
         return f"address {address % 2**64:#x} (in no array)"
-    start, size, *_ = worker.regions[index]
+    start, size = worker.regions[index].start, worker.regions[index].size
     if index < len(regions):
         return f"byte {address - start} of {regions[index].description} ({size} bytes)"
     buffer = buffers[index - len(regions)]

@@ -1,7 +1,9 @@
 """A host thread's part of a launch: its machine state, registers, and shared and local memory."""
 
 import ctypes
+import operator
 import struct
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +40,22 @@ class Job(NamedTuple):
         return self.grid[0] * self.grid[1] * self.grid[2]
 
 
+@dataclass(slots=True)
+class Region:
+    """A row of `layout.REGION`."""
+
+    start: int
+    size: int
+    host: int
+    thread_stride: int
+    space: int
+    writable: bool
+    shadow: int = 0
+
+
+_fields_of = operator.attrgetter(*layout.REGION.names or ())
+
+
 class Worker:
     def __init__(self, job: Job, next_block: ctypes.c_int64) -> None:
         program, variables = job.program, job.program.variables
@@ -60,7 +78,8 @@ class Worker:
         self.shadows: list[np.ndarray] = []
         sanitizer = self.add_sanitizer(self.address + shared, warps) if job.sanitize else 0
         self.region_table = (ctypes.c_int64 * (len(self.regions) * layout.REGION.itemsize // 8))()
-        struct.pack_into(f"<{len(self.region_table)}q", self.region_table, 0, *(n for row in self.regions for n in row))
+        fields = (each for region in self.regions for each in _fields_of(region))
+        struct.pack_into(f"<{len(self.region_table)}q", self.region_table, 0, *fields)
         self.counters = np.zeros(len(program.ops), layout.COUNTERS) if job.is_counted else None
         HEADER.pack_into(
             self.memory.data,
@@ -90,8 +109,8 @@ class Worker:
         struct.pack_into("<q", self.memory.data, FUEL, fuel)
         return native.scheduler()(self.address)
 
-    def list_regions(self, shared: int, local: int) -> list[list[int]]:
-        """Rows of `layout.REGION`: the kernel's variables, then its array arguments."""
+    def list_regions(self, shared: int, local: int) -> list[Region]:
+        """The kernel's variables, then its array arguments."""
         variables, rows = self.job.program.variables, []
         for region in variables.regions:
             size, stride = region.size, 0
@@ -103,9 +122,9 @@ class Worker:
                 host, stride = local + region.offset, self.local_stride
             else:
                 host = ctypes.addressof(self.parameters) if region.content is None else host_address(region.content)
-            rows.append([region.start, size, host, stride, region.space, region.space != Space.CONSTANT, 0])
+            rows.append(Region(region.start, size, host, stride, region.space, region.space != Space.CONSTANT))
         for buffer in self.job.arguments.buffers:
-            rows.append([buffer.start, buffer.size, buffer.host, 0, Space.GLOBAL, buffer.array.flags.writeable, 0])
+            rows.append(Region(buffer.start, buffer.size, buffer.host, 0, Space.GLOBAL, buffer.array.flags.writeable))
         return rows
 
     def add_shadow(self, count: int, record: np.dtype) -> int:
@@ -121,10 +140,9 @@ class Worker:
         if self.job.program.has_warp_instructions:
             self.shadows[0]["check_lanes"] = native.runtime_function("undefined", "check_lanes", "shuffle checks")
         shadow = self.add_shadow((self.shared_size >> shared_shift) + 1, layout.SHADOW)
-        for row in self.regions:
-            _, _, host, _, space, _, _ = row
-            if space == Space.SHARED:
-                row[-1] = shadow + (host - shared >> shared_shift) * layout.SHADOW.itemsize
+        for region in self.regions:
+            if region.space == Space.SHARED:
+                region.shadow = shadow + (region.host - shared >> shared_shift) * layout.SHADOW.itemsize
         if self.job.blocks < 2**31:
             self.shadow_arguments(global_shift)
         if self.job.program.dataflow is not None:
@@ -145,7 +163,7 @@ class Worker:
     def shadow_arguments(self, shift: int) -> None:
         """Arguments that overlap in memory share a shadow, so that a race through two names is seen."""
         buffers = self.job.arguments.buffers
-        rows = {row[0]: row for row in self.regions}
+        rows = {region.start: region for region in self.regions}
         groups: list[list[Buffer]] = []
         for buffer in sorted(buffers, key=lambda buffer: buffer.host):
             if not groups or all(other.host + other.size <= buffer.host for other in groups[-1]):
@@ -156,11 +174,12 @@ class Worker:
                 first, last = group[0].host >> shift, max(buffer.host + buffer.size for buffer in group) >> shift
                 shadow = self.add_shadow(last - first + 1, layout.SHADOW)
                 for buffer in group:
-                    rows[buffer.start][-1] = shadow + ((buffer.host >> shift) - first) * layout.SHADOW.itemsize
+                    rows[buffer.start].shadow = shadow + ((buffer.host >> shift) - first) * layout.SHADOW.itemsize
 
     def read(self, address: int, size: int, thread: int) -> bytes:
         """Up to `size` bytes at a generic address, as far as its region goes."""
-        for start, length, host, stride, *_ in self.regions:
-            if start <= address < start + length:
-                return ctypes.string_at(host + thread * stride + address - start, min(size, start + length - address))
+        for region in self.regions:
+            if 0 <= (offset := address - region.start) < region.size:
+                host = region.host + thread * region.thread_stride + offset
+                return ctypes.string_at(host, min(size, region.size - offset))
         return b""

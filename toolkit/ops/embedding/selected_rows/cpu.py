@@ -8,8 +8,7 @@ import numpy as np
 
 from toolkit.core.context import Context
 from toolkit.core.selected_rows import EMPTY
-from toolkit.core.widen import convert
-from toolkit.dtypes import HALVES
+from toolkit.core.widen import convert, widened
 from toolkit.ops.embedding.selected_rows.ids import BAD_ID, Section, is_bad, row_in, selected_section, shard_section
 from toolkit.ops.sorting.cpu import sort_keys
 from toolkit.simd import vectors as simd
@@ -97,15 +96,6 @@ def sum_spans(start, stop, out, starts, value, order, streams):
         else:
             sum_span(out, slot, value, order, begin, end, streams)
     simd.fence()
-
-
-def widened(ctx: Context, array: np.ndarray) -> np.ndarray:
-    """`array`, or a float32 copy if it has 16 bits. For launchers that must not widen all their arrays."""
-    if array.dtype not in HALVES:
-        return array
-    wide = ctx.empty(array.shape, np.float32)
-    convert(ctx, wide, array)
-    return wide
 
 
 def sum_by_id(

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from toolkit.core.context import Context
-from toolkit.core.widen import convert, follow_writes
+from toolkit.core.widen import convert, follow_writes, widened
 from toolkit.devices.arrays import flat
 from toolkit.dtypes import compute_dtype
-from toolkit.ops.embedding.selected_rows.cpu import widened
 from toolkit.ops.optim.dense.formulas import adam_corrections, adam_settings
 from toolkit.simd.jit import inline, kernel
 

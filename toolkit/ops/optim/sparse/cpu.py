@@ -11,10 +11,10 @@ import numpy as np
 
 from toolkit.core.context import Context
 from toolkit.core.selected_rows import EMPTY
-from toolkit.core.widen import convert, follow_writes
+from toolkit.core.widen import convert, follow_writes, widened
 from toolkit.dtypes import HALVES, compute_dtype
 from toolkit.ops.embedding.cpu import take_rows
-from toolkit.ops.embedding.selected_rows.cpu import checked_rows, widened
+from toolkit.ops.embedding.selected_rows.cpu import checked_rows
 from toolkit.ops.embedding.selected_rows.ids import shard_section
 from toolkit.ops.optim.dense.cpu import adamw_update, sgd_range
 from toolkit.ops.optim.dense.formulas import adam_settings
