@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from toolkit.__main__ import main
-from toolkit.demo import agreement, run
+from toolkit.demo import agreement, precompile, run
 from toolkit.devices import device_problem
 from toolkit.ops.norm.layer_norm.op import layer_norm_grad_op
 from toolkit.sharding import einsum_rule
@@ -46,6 +46,36 @@ def test_a_wrong_rule_fails_the_demo_and_a_missing_compiler_is_named(demo, no_co
     assert status == 1
     assert re.search(r"mesh against one device, on cpu: MISMATCH.*norm", output)
     assert "skipped, because there is no compiler" in output
+
+
+@pytest.fixture
+def two_cores(monkeypatch):
+    monkeypatch.setattr(precompile, "thread_count", lambda: 2)
+
+
+def test_the_compiling_child_ends_with_its_block_and_needs_a_spare_core(two_cores, monkeypatch):
+    with pytest.raises(KeyboardInterrupt), precompile.in_background("emulator") as child:
+        raise KeyboardInterrupt
+    assert child.returncode is not None
+    monkeypatch.setattr(precompile, "thread_count", lambda: 1)
+    with precompile.in_background("emulator") as child:
+        assert child is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["emulator"], indirect=True)
+def test_the_child_compiles_all_that_the_check_needs(device, two_cores, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOOLKIT_CACHE_DIR", str(tmp_path))
+    with precompile.in_background(device) as child:
+        assert child.wait() == 0
+    made = set(tmp_path.glob("*/*"))
+    check = (
+        "from toolkit.demo import agreement, text, training as t;"
+        "batches = text.random_batches(text.split_text(text.read_text(None, None), 64)[0], t.BATCH, t.CONFIG.context);"
+        "agreement.loss_and_gradients(t.build_model('emulator'), next(batches))"
+    )
+    subprocess.run([sys.executable, "-c", check], cwd=ROOT, check=True)
+    assert made and set(tmp_path.glob("*/*")) == made
 
 
 def test_small_gradients_cannot_hide_beside_a_large_one():

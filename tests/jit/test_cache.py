@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -90,6 +91,21 @@ from toolkit.simd.jit import kernel
 def total(x):
     return library.stub(library.helper(x)) + -library.counter()
 """
+KEYS = """
+from toolkit.jit.fingerprint import kernel_key
+from toolkit.ops.attention.cpu_forward import attend
+from toolkit.ops.embedding.cpu import look_up
+from toolkit.ops.matmul.cpu import _blocks
+for name in "attend", "look_up", "_blocks":
+    print(name, kernel_key(globals()[name]))
+"""
+# An inlined helper, a called one, a constant of an intrinsic, and what an intrinsic emits its code with.
+SIMD_EDITS = [
+    ("rows.py", "later_row * source.shape[1] + column", "later_row * source.shape[1] - column", {"look_up"}),
+    ("tiles.py", "(count + multiple - 1)", "(count + multiple - 2)", {"attend", "_blocks"}),
+    ("vectors.py", "_LN2_LOW = 1.4", "_LN2_LOW = 1.5", {"attend"}),
+    ("types.py", "[index], inbounds=True", "[index], inbounds=False", {"attend", "look_up", "_blocks"}),
+]
 
 
 def python(*arguments, **variables):
@@ -136,9 +152,27 @@ def test_a_cpu_kernel_follows_constants_overloads_and_typers(edited):
     assert edited("isinstance(value, Counter)", "type(value) is Counter") == "1111 1"
 
 
+def test_an_edit_to_the_simd_library_changes_the_keys_of_the_kernels_that_reach_it(tmp_path):
+    shutil.copytree(ROOT / "toolkit", tmp_path / "toolkit", ignore=shutil.ignore_patterns("__pycache__"))
+    script = f"import sys; sys.path.insert(0, {str(tmp_path)!r})" + KEYS
+
+    def keys():
+        return dict(line.split() for line in python("-c", script).splitlines())
+
+    before = keys()
+    assert "None" not in before.values()
+    for file, old, new, reached in SIMD_EDITS:
+        path = tmp_path / "toolkit" / "simd" / file
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+        after = keys()
+        assert {name for name in after if after[name] != before[name]} == reached, (file, old)
+        before = after
+
+
 def test_the_toolkits_cpu_kernels_can_be_cached_and_the_quick_key_is_the_key():
-    files = sorted(Path(tk.ops.__file__).parent.glob("*/cpu*.py"))
-    modules = [importlib.import_module(f"toolkit.ops.{file.parent.name}.{file.stem}") for file in files]
+    files = sorted(Path(tk.ops.__file__).parent.rglob("cpu*.py"))
+    modules = [importlib.import_module(".".join(file.relative_to(ROOT).with_suffix("").parts)) for file in files]
     kernels = [each for module in modules for each in vars(module).values() if numba.extending.is_jitted(each)]
     keys = [kernel_key(each) for each in kernels]
     assert keys and None not in keys

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import tempfile
@@ -16,7 +17,7 @@ from tqdm import tqdm
 
 import toolkit as tk
 from toolkit.comm.ledger import Ledger
-from toolkit.demo import agreement, text
+from toolkit.demo import agreement, precompile, text
 from toolkit.demo.training import BATCH, CONFIG, build_model, held_out_loss, learning_rate
 from toolkit.devices import device_problem, get_device
 
@@ -70,15 +71,17 @@ class Demo:
         self.say(f"Model: {CONFIG.layers} layers, width {CONFIG.width}, {experts}, {size:,} parameters")
         self.say(f"Text:  {self.source}, {len(self.training_text):,} bytes and {len(self.held_out_text):,} held out")
         self.say(f"Where: {self.mesh} on {self.device}")
-        self.say("Compiling kernels that are not cached yet; the first run takes a few minutes longer.")
+        self.say("Compiling kernels that are not cached yet; the first run takes longer.")
 
-        batches = text.random_batches(self.training_text, BATCH, CONFIG.context)
-        on_cpu = build_model("cpu")
-        first_batch = agreement.batch_with_margin(on_cpu, batches)
-        training = self._train(model, itertools.chain([first_batch], batches))
-        marks = self._evaluate(model, training)
+        kernels = self.device if self.device != "cpu" else "emulator" if device_problem("cuda") else "cuda"
+        is_needed_later = kernels != self.device and not device_problem(kernels)
+        with precompile.in_background(kernels) if is_needed_later else contextlib.nullcontext():
+            batches = text.random_batches(self.training_text, BATCH, CONFIG.context)
+            first_batch = agreement.batch_with_margin(build_model("cpu"), batches)
+            training = self._train(model, itertools.chain([first_batch], batches))
+            marks = self._evaluate(model, training)
         self.say(f"\nCollectives of one step:\n{textwrap.indent(repr(training.collectives), '  ')}")
-        agrees = self._compare(first_batch)
+        agrees = self._compare(first_batch, kernels)
         self._draw(model, training, marks)
         return 0 if agrees and all(map(math.isfinite, marks.values())) else 1
 
@@ -119,7 +122,9 @@ class Demo:
         self.say(f"\nSample:\n{textwrap.indent(printable, '  | ', lambda line: True)}")
         return {"held-out": ours, "bigram, held-out": bigram}
 
-    def _compare(self, batch: agreement.Batch) -> bool:
+    def _compare(self, batch: agreement.Batch, kernels: str) -> bool:
+        """`kernels` is the device that runs the `@cuda.jit` kernels."""
+
         def first_step(device: str, mesh: tk.Mesh | None = None) -> dict[str, np.ndarray]:
             return agreement.loss_and_gradients(build_model(device, mesh), batch)
 
@@ -127,7 +132,6 @@ class Demo:
         alone = first_step(self.device)
         differences = [agreement.compare(first_step(self.device, self.mesh), alone)]
         self.say(f"  mesh against one device, on {self.device}: {differences[-1]}")
-        kernels = self.device if self.device != "cpu" else "emulator" if device_problem("cuda") else "cuda"
         if problem := device_problem(kernels):
             self.say(f"  @cuda.jit kernels against cpu kernels: skipped, because {problem}")
         else:
