@@ -55,6 +55,8 @@ def check_number(
 
 def check_axis(name: str, axis: Any, ndim: int) -> int:
     """An axis counted from the front; a negative one counts from the back."""
+    if type(axis) is int and -ndim <= axis < ndim:
+        return axis % ndim
     if not -ndim <= check_integer(name, axis) < ndim:
         raise ValueError(f"{name}: got {axis}, wanted an axis of a tensor that has {ndim}")
     return int(axis) % ndim

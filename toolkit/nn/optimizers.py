@@ -112,8 +112,8 @@ class Optimizer:
             if state is None or not state.keys() >= names[group]:
                 with no_grad(), setting(recorder, None):  # it outlives any trace
                     state = self._state[index] = self._new_state(parameter, group) | (state or {})
-            is_in_place = isinstance(grad, Tensor) and grad.spec.key == spec.key
-            kind = (parameter.dtype, spec.mesh, spec.placements) if is_in_place else index
+            is_ready = isinstance(grad, Tensor) and grad.spec.key == spec.key
+            kind = (parameter.dtype, spec.mesh, spec.placements) if is_ready else index
             batches.setdefault((group, kind), []).append((parameter, grad, state))
         with no_grad():
             count_step_op(self._steps)

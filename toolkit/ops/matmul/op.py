@@ -36,16 +36,15 @@ def _backward(call: Call, grad: Tensor) -> tuple[Any, ...]:
     """a_grad = grad @ b.T and b_grad = a.T @ grad, each written in its operand's own layout."""
     a, b = call.a, call.b
     flip_a, flip_b = call.attrs.get("transpose_a", False), call.attrs.get("transpose_b", False)
-    batch, rows, _, columns = map(len, split_axes(a.shape, b.shape, **call.attrs))
-
-    def product(left: Tensor, right: Tensor, inner_axes: int, flip_left: bool, flip_right: bool) -> Tensor:
-        return contract(left, right, None, batch, inner_axes, flip_left, flip_right)
-
+    batch, inner = call.attrs.get("batch_axes", 0), call.attrs.get("inner_axes", 1)
+    rows, columns = a.ndim - batch - inner, b.ndim - batch - inner  # how many axes each group has
     a_grad = b_grad = bias_grad = None
     if call.wants("a"):
-        a_grad = product(b, grad, columns, flip_b, True) if flip_a else product(grad, b, columns, False, not flip_b)
+        left, right, flip_left, flip_right = (b, grad, flip_b, True) if flip_a else (grad, b, False, not flip_b)
+        a_grad = contract(left, right, None, batch, columns, flip_left, flip_right)
     if call.wants("b"):
-        b_grad = product(grad, a, rows, True, flip_a) if flip_b else product(a, grad, rows, not flip_a, False)
+        left, right, flip_left, flip_right = (grad, a, True, flip_a) if flip_b else (a, grad, not flip_a, False)
+        b_grad = contract(left, right, None, batch, rows, flip_left, flip_right)
     if call.wants("bias"):
         bias_grad = sum_gradient(grad, range(batch, batch + rows))
     return a_grad, b_grad, bias_grad
