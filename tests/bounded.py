@@ -255,6 +255,9 @@ def _concatenate(parts, axis=0):
 
 _DERIVATIVES = {
     np.exp: np.exp,
+    np.sin: np.cos,
+    np.cos: lambda x: -np.sin(x),
+    np.log1p: lambda x: 1 / (1 + x),
     np.log: lambda x: 1 / x,
     np.sqrt: lambda x: 0.5 / np.sqrt(x),
     np.tanh: lambda x: 4 * special.expit(2 * x) * special.expit(-2 * x),

@@ -21,10 +21,27 @@ with _interrupts.deferred():
     from toolkit.dtypes import bfloat16, float16, float32, float64, int32, int64
     from toolkit.nn.checkpoints import load_checkpoint, save_checkpoint
     from toolkit.nn.tensor_files import load, save
+    from toolkit.ops.builders.op import elementwise, rowwise
+    from toolkit.ops.builders.reduction import reduction
+    from toolkit.ops.elementwise.arithmetic import absolute as abs  # noqa: F401
+    from toolkit.ops.elementwise.arithmetic import clamp, maximum, minimum
+    from toolkit.ops.elementwise.functions import cos, exp, log, relu, rsqrt, sigmoid, silu, sin, softplus, sqrt, tanh
+    from toolkit.ops.elementwise.logic import (
+        logical_and,
+        logical_not,
+        logical_or,
+        logical_xor,
+        masked_fill,
+        tril,
+        triu,
+        where,
+    )
     from toolkit.ops.indexing.op import gather, index_select, one_hot, scatter, scatter_add
     from toolkit.ops.matmul.einsum import einsum
     from toolkit.ops.memory.constants import arange, full, full_like, ones, ones_like, zeros, zeros_like
     from toolkit.ops.random.op import rand, rand_like, randint, randn, randn_like
+    from toolkit.ops.reduce.functions import all, any, logsumexp, max, mean, min, std, sum, var  # noqa: F401
+    from toolkit.ops.softmax import log_softmax, softmax
     from toolkit.ops.sorting.cumsum.op import cumsum
     from toolkit.ops.sorting.order.op import argmax, argmin, argsort, sort, topk
     from toolkit.ops.views.shapes import flatten, pad, roll, split, squeeze, stack, unsqueeze
@@ -41,6 +58,7 @@ _interrupts.adopt_submodules(__name__)
 if _TYPE_CHECKING:
     from toolkit import kernel, viz
 
+# Without abs, all, any, max, min and sum, so that `from toolkit import *` leaves Python's own.
 __all__ = [
     "Hardware",
     "Mesh",
@@ -57,10 +75,14 @@ __all__ = [
     "bfloat16",
     "check_grad",
     "check_rule",
+    "clamp",
     "compare_plans",
+    "cos",
     "cumsum",
     "einsum",
+    "elementwise",
     "emulator",
+    "exp",
     "flatten",
     "float16",
     "float32",
@@ -77,6 +99,17 @@ __all__ = [
     "ledger",
     "load",
     "load_checkpoint",
+    "log",
+    "log_softmax",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "logsumexp",
+    "masked_fill",
+    "maximum",
+    "mean",
+    "minimum",
     "nn",
     "no_grad",
     "one_hot",
@@ -93,7 +126,11 @@ __all__ = [
     "randn",
     "randn_like",
     "recompute",
+    "reduction",
+    "relu",
     "roll",
+    "rowwise",
+    "rsqrt",
     "rule",
     "save",
     "save_checkpoint",
@@ -103,16 +140,28 @@ __all__ = [
     "set_rng_state",
     "shard",
     "sharding",
+    "sigmoid",
+    "silu",
+    "sin",
+    "softmax",
+    "softplus",
     "sort",
     "split",
+    "sqrt",
     "squeeze",
     "stack",
+    "std",
+    "tanh",
     "tensor",
     "to_static",
     "to_torch",
     "topk",
+    "tril",
+    "triu",
     "unsqueeze",
+    "var",
     "viz",
+    "where",
     "zeros",
     "zeros_like",
 ]

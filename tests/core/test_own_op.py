@@ -78,11 +78,11 @@ def test_mistakes_are_named(changes, message):
 
 
 def test_an_op_cannot_take_a_builtin_name():
-    with pytest.warns(UserWarning, match="'softmax' is also a built-in op"):
-        own = tk.Op("softmax", inputs=["x"], numpy=np.negative)
-    x = tk.tensor([1.0], device="cpu")
-    assert (own(x).item(), tk.ops.softmax(x).item()) == (-1, 1)
-    assert tk.rule("softmax").op is not tk.rule(own).op
+    own = tk.Op("tanh", inputs=["x"], numpy=np.negative)
+    x = tk.tensor([0.5], device="cpu")
+    assert (own(x).item(), tk.ops.tanh(x).item()) == (-0.5, pytest.approx(np.tanh(0.5)))
+    with pytest.warns(UserWarning, match="'tanh' means the built-in op"):
+        assert tk.rule("tanh").op is not tk.rule(own).op
     again = [tk.Op("own", inputs=["x"], numpy=np.negative) for _ in range(2)]
     assert tk.rule("own").op is again[1]
 

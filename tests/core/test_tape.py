@@ -43,7 +43,7 @@ def test_backward_refuses_a_saved_value_that_has_changed():
     y = (x * x).sum()
     with tk.no_grad():
         x.reshape(2).copy_([0, 0])
-    with pytest.raises(RuntimeError, match="multiply: its backward needs right, which was changed in place"):
+    with pytest.raises(RuntimeError, match="multiply: its backward needs left, which was changed in place"):
         y.backward()
 
 

@@ -17,6 +17,8 @@ def check_kernel(launch, may_spill):
     for architecture in ARCHITECTURES["mma.sync" in launch.ptx :]:
         ptx = compile_kernel(launch.kernel, launch.argtypes, architecture)
         assembly = assemble(ptx, architecture)
+        if "__cudart_i2opi" in ptx:  # NVIDIA's sine reduces a huge angle in local memory and in float64
+            continue
         where = f"{launch.name}{launch.argtypes} on {architecture}"
         assert may_spill or (assembly.spills, assembly.stack) == (0, 0), f"{where} uses local memory"
         has_float64_data = re.search(r"(Array|array)\(float64", repr(launch.argtypes))

@@ -125,7 +125,7 @@ def test_integers_count_as_float32():
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="approximate: got True, wanted 'none' or 'tanh'"):
         tk.ops.gelu([1.0], approximate=True)
-    with pytest.raises(TypeError, match="exponent: got Tensor"):
-        tk.tensor([1.0]) ** tk.tensor([2.0])
-    with pytest.raises(TypeError, match="x: got dtype int64"):
-        tk.tensor([1]) ** 2
+    with pytest.raises(TypeError, match="exponent: got a tensor of integers"):
+        tk.tensor([1]) ** tk.tensor([2])
+    with pytest.raises(ValueError, match="exponent: got -1 for a tensor of integers"):
+        tk.tensor([1]) ** -1

@@ -88,7 +88,7 @@ def execute(plan: Plan, inputs: Sequence[Any], attrs: dict[str, Any]) -> tuple[A
     op, tracing, log = plan.op, recorder.get(), replay_log.get()
     written = _written(op, inputs) if op.mutates else ()
     if log and written:
-        log.before_write(written, is_repeated=not op.is_users)
+        log.before_write(written, is_repeated=op.is_pure)
     made = [] if tracing else run_launchers(plan, inputs, attrs)
     version = inputs[0]._version if op.view else None
     outputs: list[Tensor | None] = []
@@ -99,7 +99,7 @@ def execute(plan: Plan, inputs: Sequence[Any], attrs: dict[str, Any]) -> tuple[A
         outputs.append(None if spec is None else Tensor(spec, dtype, plan.device, pieces, version))
     if tracing:
         tracing.op(plan, inputs, attrs, outputs)
-    if log and not op.is_users:  # a second run of that might differ, so its results are kept
+    if log and op.is_pure:  # a second run of another might differ, so its results are kept
         log.add(functools.partial(_execute_again, plan, attrs), inputs, outputs, written)
     for each in written:
         each._note_write()

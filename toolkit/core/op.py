@@ -62,8 +62,10 @@ class Op:
         The one output is the first input's memory under another shape, so there is no launcher.
     """
 
-    _untraced = ("plans", "_launchers")  # tells `to_static` that a trace depends on the other attributes
+    _untraced: tuple[str, ...] = ("plans", "_launchers")  # tells `to_static` that a trace depends on the others
     only_copies = False  # true of ours that do no arithmetic, whose backward therefore takes gradients of any dtype
+    is_listed = True  # whether `tk.rule` knows it by name
+    is_pure = False  # true of ops whose launchers are ours, whoever declared them
 
     def __init__(
         self,
@@ -105,14 +107,16 @@ class Op:
         )
         self.is_users = registry.has_every_builtin
         """A user's launchers may read any Python state, and compute in plain NumPy."""
-        self.binds = not self.is_users
+        self.is_pure = self.is_pure or not self.is_users
+        self.binds = self.is_pure
         """Whether the cpu launcher's steps depend on nothing but the plan, so that they can be noted and repeated."""
         on_cpu = _replayed_whole(cpu) if self.is_users and callable(cpu) else cpu
         self._launchers = {"cuda": cuda, "cpu": on_cpu or (numpy and _numpy_launcher(self, numpy))}
         self._users_cuda_launcher = cuda if self.is_users else None  # for `to_static`: a graph fixes what it reads
         self.plans: dict[Any, Any] = {}
         """What `apply` has worked out for each kind of call."""
-        registry.register(self)
+        if self.is_listed:
+            registry.register(self)
 
     def __call__(self, *inputs: Any, **attrs: Any) -> Any:
         """The output, or a tuple of them if the op has several."""
@@ -133,6 +137,10 @@ class Op:
         if len(types) != len(self.outputs):
             raise ValueError(f"{self.name}: infer gave {found!r}, wanted a (shape, dtype) for each of {self.outputs}")
         return [each and TensorType(tuple(map(int, each[0])), np.dtype(each[1])) for each in types]
+
+    def saved_for(self, inputs: Sequence[TensorType | None]) -> Sequence[str]:
+        """Which of `saves` a call with these inputs keeps."""
+        return self.saves
 
     def count_flops(self, inputs: Sequence[Any], outputs: Sequence[Any], attrs: dict[str, Any]) -> int:
         """For tensors of these types."""

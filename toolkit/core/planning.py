@@ -82,7 +82,7 @@ class Plan:
             if op.outputs[index] not in op.constant_outputs
         ]
         """For each output for which `backward` has an argument: its position, or None if it takes no gradient."""
-        self.saves = [(name, op.arguments.index(name)) for name in op.saves]
+        self.saves = [(name, op.arguments.index(name)) for name in op.saved_for(self.input_types)]
         """The name of each value that `backward` reads, and its position among the inputs and outputs."""
         self.rounds_gradients = not op.only_copies and any(kind and kind.dtype in HALVES for _, kind in outputs)
         """Whether an output's gradient may arrive unrounded, and must be completed before `backward` sees it."""

@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 ops: dict[str, Any] = {}
+_taken_twice: set[str] = set()
 has_every_builtin = False
 """Set once `toolkit.ops` is imported. Any later op is a user's."""
 
@@ -13,7 +14,16 @@ has_every_builtin = False
 def register(op: Any) -> None:
     """A user's op replaces their earlier one of that name, as when a notebook cell is run again, but none of ours."""
     if op.name in ops and not ops[op.name].is_users:
-        meaning = f"tk.rule({op.name!r}) and the checks still mean that one by the name; pass them your op itself"
-        warnings.warn(f"name: {op.name!r} is also a built-in op, and {meaning}", stacklevel=3)
+        _taken_twice.add(op.name)
     else:
         ops[op.name] = op
+
+
+def find(name: str) -> Any:
+    if name not in ops:
+        raise ValueError(f"name: got {name!r}, wanted one of {', '.join(sorted(ops))}")
+    if name in _taken_twice:
+        warnings.warn(
+            f"name: {name!r} means the built-in op; for your own of that name, pass the op itself", stacklevel=3
+        )
+    return ops[name]

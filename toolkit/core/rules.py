@@ -56,6 +56,4 @@ class OpRule:
 
 def rule(name: str | Op) -> OpRule:
     """The sharding rule of an op, which is given by name or as itself."""
-    if not isinstance(name, Op) and name not in registry.ops:
-        raise ValueError(f"name: got {name!r}, wanted one of {', '.join(sorted(registry.ops))}")
-    return OpRule(name if isinstance(name, Op) else registry.ops[name])
+    return OpRule(name if isinstance(name, Op) else registry.find(name))

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from toolkit.sharding import Spec
     from toolkit.sharding.placements import Placement
 
+    Unary = Callable[[Any], Tensor]
     Binary = Callable[[Any, Any], Tensor]
     Reduction = Callable[[Tensor, Any, bool], Tensor]
 
@@ -49,12 +50,49 @@ class TensorFunctions:
     multiply: Binary
     divide: Binary
     matmul: Binary
-    power: Callable[[Tensor, float], Tensor]
+    power: Binary
+    floor_divide: Binary
+    remainder: Binary
+    maximum: Binary
+    minimum: Binary
+    clamp: Callable[[Any, Any, Any], Tensor]
+    abs: Unary
+    relu: Unary
+    sigmoid: Unary
+    tanh: Unary
+    exp: Unary
+    log: Unary
+    sqrt: Unary
+    rsqrt: Unary
+    sin: Unary
+    cos: Unary
+
+    # Logic
     compare: Callable[[str, Any, Any], Tensor]
+    bitwise: Callable[[str, Any, Any], Tensor]
+    invert: Callable[[Tensor], Tensor]
+    logical_and: Binary
+    logical_or: Binary
+    logical_xor: Binary
+    logical_not: Unary
+    where: Callable[[Any, Any, Any], Tensor]
+    masked_fill: Callable[[Any, Any, Any], Tensor]
+    tril: Callable[[Any, int], Tensor]
+    triu: Callable[[Any, int], Tensor]
+
+    # Along axes
     sum: Reduction
     sum_gradient: Reduction
     mean: Reduction
     max: Reduction
+    min: Reduction
+    any: Reduction
+    all: Reduction
+    logsumexp: Reduction
+    var: Callable[[Tensor, Any, bool, float], Tensor]
+    std: Callable[[Tensor, Any, bool, float], Tensor]
+    softmax: Callable[[Any, int], Tensor]
+    log_softmax: Callable[[Any, int], Tensor]
 
     # Shapes
     reshape: Callable[[Tensor, Sequence[int]], Tensor]

@@ -15,6 +15,7 @@ import numpy as np
 from toolkit.comm import communicator
 from toolkit.core.recording import recorder
 from toolkit.core.seams import functions
+from toolkit.core.tensor_math import MathMethods
 from toolkit.devices.arrays import Array
 from toolkit.devices.base import Device
 from toolkit.display import Displayable
@@ -71,16 +72,7 @@ def _equality(name: str, symbol: str) -> Callable[[Tensor, Any], Any]:
     return compare
 
 
-def _axes_and_keepdims(name: str, axis: Any, keepdims: bool, others: dict[str, Any]) -> tuple[Any, bool]:
-    """PyTorch's `dim` and `keepdim` are understood too."""
-    axis, keepdims = others.pop("dim", axis), others.pop("keepdim", keepdims)
-    for keyword, value in others.items():
-        if keyword not in ("dtype", "out") or value is not None:  # np.sum(tensor) passes those two
-            raise TypeError(f"{name}: got the keyword {keyword!r}, wanted axis or keepdims")
-    return axis, keepdims
-
-
-class Tensor(Displayable):
+class Tensor(MathMethods, Displayable):
     """An array on a device, whole or spread over a mesh. Make one with `tk.tensor`, `tk.shard` or `tk.from_local`."""
 
     __slots__ = (
@@ -236,18 +228,6 @@ class Tensor(Displayable):
         functions.assign(self, values)
         return self
 
-    def sum(self, axis: Any = None, keepdims: bool = False, **others: Any) -> Tensor:
-        """The sum over some axes, or by default all. `dim` and `keepdim` work too."""
-        return functions.sum(self, *_axes_and_keepdims("sum", axis, keepdims, others))
-
-    def mean(self, axis: Any = None, keepdims: bool = False, **others: Any) -> Tensor:
-        """The mean over some axes, or by default all. `dim` and `keepdim` work too."""
-        return functions.mean(self, *_axes_and_keepdims("mean", axis, keepdims, others))
-
-    def max(self, axis: Any = None, keepdims: bool = False, **others: Any) -> Tensor:
-        """The largest value over some axes, or by default all. `dim` and `keepdim` work too."""
-        return functions.max(self, *_axes_and_keepdims("max", axis, keepdims, others))
-
     def reshape(self, *shape: Any) -> Tensor:
         return functions.reshape(self, _unpacked(shape))
 
@@ -343,9 +323,6 @@ class Tensor(Displayable):
 
     def __rmatmul__(self, other: Any) -> Tensor:
         return functions.matmul(other, self)
-
-    def __pow__(self, exponent: float) -> Tensor:
-        return functions.power(self, exponent)
 
     def __getitem__(self, key: Any) -> Tensor:
         return functions.index(self, key)

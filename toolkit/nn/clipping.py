@@ -13,7 +13,7 @@ from toolkit.core.selected_rows import SelectedRows
 from toolkit.core.tape import no_grad
 from toolkit.core.tensor import Tensor
 from toolkit.dtypes import compute_dtype
-from toolkit.ops.activations.op import sqrt
+from toolkit.ops.elementwise.functions import sqrt
 from toolkit.ops.optim.clip.op import clip_op, sum_of_squares_op
 
 

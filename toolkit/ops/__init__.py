@@ -1,4 +1,4 @@
-"""The ops. Each has a folder: `op.py` (checks, shapes, gradient wiring), `rules.py`, `cuda.py` and `cpu.py`."""
+"""The ops. A simple one is a declaration for `builders`; any other has `op.py`, `rules.py`, `cuda.py` and `cpu.py`."""
 
 import toolkit.core.random
 import toolkit.ops.methods
@@ -7,10 +7,10 @@ import toolkit.ops.optim.clip.op
 import toolkit.ops.optim.sparse.op
 import toolkit.ops.random.op  # noqa: F401  (importing an op registers it)
 from toolkit.core import registry as _registry
-from toolkit.ops.activations.op import exp, gelu, log, relu, sqrt, tanh
 from toolkit.ops.attention.fused.op import fused_attention, fused_attention_grad
 from toolkit.ops.attention.op import attention
 from toolkit.ops.dropout.op import dropout
+from toolkit.ops.elementwise.functions import cos, exp, gelu, log, relu, rsqrt, sigmoid, silu, sin, softplus, sqrt, tanh
 from toolkit.ops.embedding.op import embedding, lookup_table, lookup_table_grad, lookup_table_sparse_grad
 from toolkit.ops.loss.cross_entropy.op import cross_entropy
 from toolkit.ops.matmul.op import matmul
@@ -18,7 +18,7 @@ from toolkit.ops.moe.aux_loss.op import moe_aux_loss
 from toolkit.ops.moe.combine.op import moe_combine
 from toolkit.ops.moe.gate_dispatch.op import moe_capacity, moe_gate_dispatch, moe_gate_dispatch_grad
 from toolkit.ops.norm.layer_norm.op import fast_ln, fast_ln_grad, layer_norm, layer_norm_grad
-from toolkit.ops.softmax.op import softmax, softmax_grad
+from toolkit.ops.softmax import log_softmax, softmax, softmax_grad
 from toolkit.ops.views.op import concatenate
 
 _registry.has_every_builtin = True
@@ -26,6 +26,7 @@ _registry.has_every_builtin = True
 __all__ = [
     "attention",
     "concatenate",
+    "cos",
     "cross_entropy",
     "dropout",
     "embedding",
@@ -38,6 +39,7 @@ __all__ = [
     "layer_norm",
     "layer_norm_grad",
     "log",
+    "log_softmax",
     "lookup_table",
     "lookup_table_grad",
     "lookup_table_sparse_grad",
@@ -48,8 +50,13 @@ __all__ = [
     "moe_gate_dispatch",
     "moe_gate_dispatch_grad",
     "relu",
+    "rsqrt",
+    "sigmoid",
+    "silu",
+    "sin",
     "softmax",
     "softmax_grad",
+    "softplus",
     "sqrt",
     "tanh",
 ]

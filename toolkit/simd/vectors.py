@@ -311,7 +311,7 @@ _LN2_HIGH = 0.693145751953125  # so few bits that n * _LN2_HIGH is exact
 _LN2_LOW = 1.4286068203094172e-06
 
 
-def _emit_exp(builder: ir.IRBuilder, vector: Vector, x: ir.Value) -> ir.Value:
+def emit_exp(builder: ir.IRBuilder, vector: Vector, x: ir.Value) -> ir.Value:
     """exp(x) = 2^(n-1) * 2 exp(r), where n = round(x / ln 2) and r = x - n ln 2 is small."""
     fraction_bits, bias, degree = (23, 127, 7) if vector.itemsize == 4 else (52, 1023, 13)
 
@@ -338,7 +338,7 @@ def _emit_exp(builder: ir.IRBuilder, vector: Vector, x: ir.Value) -> ir.Value:
 @intrinsic
 def exp(typing, value):
     """Within two units in the last place. Keeps NaN; a result near or below subnormal is 0."""
-    return _lanewise(_emit_exp, value)
+    return _lanewise(emit_exp, value)
 
 
 # Operators

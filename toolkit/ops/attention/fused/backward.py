@@ -13,7 +13,7 @@ from toolkit.ops.attention.fused.block import WEIGHTS, Block, Dropout
 from toolkit.ops.attention.fused.forward import fused, summed_over_heads
 from toolkit.ops.matmul.op import contract, matmul
 from toolkit.ops.norm.layer_norm.op import layer_norm_grad
-from toolkit.ops.softmax.op import softmax_grad
+from toolkit.ops.softmax import softmax_grad
 from toolkit.ops.views.op import concatenate
 
 INTERMEDIATES = (

@@ -9,15 +9,15 @@ import numpy as np
 from toolkit.core.reshard import move
 from toolkit.core.tensor import Tensor
 from toolkit.dtypes import boolean, uint8
-from toolkit.ops.activations.op import log
 from toolkit.ops.attention.fused.block import Block, Dropout
 from toolkit.ops.attention.op import attention_op, packed_attention_op
 from toolkit.ops.dropout.op import dropout_op
+from toolkit.ops.elementwise.functions import log
 from toolkit.ops.matmul.op import contract, matmul
 from toolkit.ops.memory.op import full
 from toolkit.ops.norm.layer_norm.op import layer_norm
 from toolkit.ops.norm.residual.op import bias_dropout_residual_op
-from toolkit.ops.softmax.op import softmax
+from toolkit.ops.softmax import softmax
 from toolkit.ops.views.op import concatenate
 from toolkit.sharding import Replicate
 

@@ -7,7 +7,6 @@ from toolkit.core.op import Op, TensorType, launchers
 from toolkit.core.selected_rows import EMPTY, MOST_ROWS
 from toolkit.core.tensor import Tensor
 from toolkit.dtypes import INDICES, int64
-from toolkit.ops.arithmetic.op import equal_op
 from toolkit.ops.embedding.selected_rows import rules
 
 MOST_IDS = 2**31 - 1
@@ -79,4 +78,4 @@ rows_to_dense_op = Op(
 
 
 def count_rows(rows: Tensor) -> Tensor:
-    return rows.size - equal_op(rows, rows * 0 + EMPTY).sum()
+    return rows.ne(EMPTY).sum()

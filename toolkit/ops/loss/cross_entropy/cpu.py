@@ -8,9 +8,20 @@ from toolkit.core.context import Context
 from toolkit.core.widen import in_float32
 from toolkit.devices.arrays import flat
 from toolkit.ops.loss.cross_entropy.op import BAD_LABEL
-from toolkit.ops.softmax.cpu import RUN, row_maximum
 from toolkit.simd import vectors as simd
 from toolkit.simd.jit import inline, kernel, report
+
+RUN = 1024
+"""Long rows are summed in runs. In one running sum, the terms after a large one would each be rounded away."""
+
+
+@inline
+def row_maximum(x, first, columns):
+    """The largest entry that is not NaN. It is finite for a row of -inf, so subtracting it makes no NaN."""
+    largest = simd.full(x, np.finfo(x.dtype).min)
+    for column in range(0, columns, simd.lanes(x)):
+        largest = simd.maximum(simd.load_part(x, first + column, columns - column, -np.inf), largest)
+    return simd.max_lanes(largest)
 
 
 @inline

@@ -15,7 +15,7 @@ from toolkit.core.tape import no_grad
 from toolkit.core.tensor import Tensor
 from toolkit.devices.errors import error_code
 from toolkit.dtypes import INDICES, compute_dtype
-from toolkit.ops.activations.op import log, relu
+from toolkit.ops.elementwise.functions import log, relu
 from toolkit.ops.loss.cross_entropy import rules
 from toolkit.ops.norm.layer_norm.op import check_types
 

@@ -1,1 +1,0 @@
-"""Functions of one element: GELU, ReLU, exp, log, tanh, sqrt and powers."""

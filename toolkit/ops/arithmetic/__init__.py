@@ -1,1 +1,0 @@
-"""Elementwise arithmetic with broadcasting, and casts."""

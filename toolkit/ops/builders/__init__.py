@@ -1,0 +1,1 @@
+"""Whole ops from scalar formulas: `tk.elementwise`, `tk.rowwise` and `tk.reduction`."""

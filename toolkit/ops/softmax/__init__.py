@@ -1,1 +1,0 @@
-"""Softmax along one axis."""
