@@ -5,6 +5,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from toolkit.comm import section
 from toolkit.devices import device_problem
 
 os.environ["TOOLKIT_COMPILE_NOTICE"] = "off"  # what a test finds on stderr must not depend on the cache
@@ -14,6 +15,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 DEVICES = ["cpu", "emulator", *([] if device_problem("cuda") else ["cuda"])]
+
+
+@pytest.fixture(autouse=True)
+def _own_section(request):
+    """Under MPI, a rank whose test has failed moves on: its next collective must not pair up with one of this test."""
+    with section(request.node.nodeid):
+        yield
 
 
 @pytest.fixture(params=DEVICES)

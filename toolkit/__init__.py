@@ -6,8 +6,8 @@ from toolkit import interrupts as _interrupts
 
 # NumPy, for one, cannot be imported again once its import has been interrupted.
 with _interrupts.deferred():
+    from toolkit import comm, emulator, nn, ops, program, sharding
     from toolkit import display as _display
-    from toolkit import emulator, nn, ops, program, sharding
     from toolkit.checks.gradients import check_grad
     from toolkit.checks.rules import check_rule
     from toolkit.comm.ledger import ledger
@@ -19,6 +19,7 @@ with _interrupts.deferred():
     from toolkit.core.tape import no_grad
     from toolkit.core.tensor import Tensor
     from toolkit.dtypes import bfloat16, float16, float32, float64, int32, int64
+    from toolkit.models.gpt2 import load_gpt2 as _load_gpt2
     from toolkit.nn.checkpoints import load_checkpoint, save_checkpoint
     from toolkit.nn.tensor_files import load, save
     from toolkit.ops.builders.op import elementwise, rowwise
@@ -54,6 +55,7 @@ with _interrupts.deferred():
     from toolkit.pytorch import to_torch
     from toolkit.sharding import Mesh, Partial, Replicate, Shard
 _interrupts.adopt_submodules(__name__)
+nn.load_gpt2 = _load_gpt2
 
 if _TYPE_CHECKING:
     from toolkit import kernel, viz
@@ -76,6 +78,7 @@ __all__ = [
     "check_grad",
     "check_rule",
     "clamp",
+    "comm",
     "compare_plans",
     "cos",
     "cumsum",

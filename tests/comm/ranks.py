@@ -1,5 +1,6 @@
 """Starts MPI jobs on this machine's loopback, and gives tests the kind of mesh that suits how they were started."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -21,5 +22,6 @@ def mesh_of_four(**axes):
 
 def run_ranks(count, *arguments, seconds=120):
     """``mpiexec -n count python *arguments``. A job that hangs is ended, and fails the test."""
-    no_plugins = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # they are slow to import
-    return ranks.run_ranks(count, *arguments, seconds=seconds, folder=ROOT, variables=no_plugins)
+    variables = {name: None for name in os.environ if name.startswith("PYTEST_")}  # they describe this process
+    variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # plugins are slow to import
+    return ranks.run_ranks(count, *arguments, seconds=seconds, folder=ROOT, variables=variables)

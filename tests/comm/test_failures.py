@@ -45,12 +45,17 @@ def test_the_job_ends_when_a_rank(early, late, shown):
 
 
 @needs_mpi
-def test_a_failure_under_pytest_pairs_with_no_later_collective(tmp_path):
+def test_a_failure_in_a_section_pairs_with_no_later_collective(tmp_path):
     tests = """
         import pytest
         import toolkit as tk
         mesh = tk.Mesh(dict(a=2), comm="mpi")
         x = tk.from_local([1.0, 2.0], mesh, [tk.Partial()], device="cpu")
+
+        @pytest.fixture(autouse=True)
+        def own_section(request):
+            with tk.comm.section(request.node.nodeid):
+                yield
 
         @pytest.mark.parametrize("fails", [True, False])
         def test_sum(fails):

@@ -116,3 +116,14 @@ def test_a_one_device_tensor_counts_as_replicated():
 def test_mistakes_are_named(action, error, message):
     with pytest.raises(error, match=message):
         action()
+
+
+@pytest.mark.parametrize("name", ["reshard", "spread"])
+def test_a_sparse_gradient_skips_no_function_for_its_name(name):
+    def doubled(table):
+        return table * 2
+
+    doubled.__name__ = name
+    table = tk.ones(3, 1, device="cpu", requires_grad=True)
+    tk.ops.embedding([1], tk.to_static(doubled)(table), sparse=True).sum().backward()
+    assert table.grad.tolist() == [[0], [2], [0]]

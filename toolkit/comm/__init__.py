@@ -6,10 +6,12 @@ import functools
 
 from toolkit.comm.base import Communicator
 from toolkit.comm.in_process import InProcess
-from toolkit.comm.job import end_job_on_error
+from toolkit.comm.job import end_job_on_error, section
 from toolkit.comm.mpi import Mpi
 from toolkit.machine import started_as_ranks
 from toolkit.sharding.mesh import Mesh, on_mpi_mesh
+
+__all__ = ["section"]
 
 
 @functools.cache

@@ -7,6 +7,7 @@ what they are about to do. A rank that has met a bad value, or whose script has 
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
 import signal
@@ -14,7 +15,8 @@ import sys
 import time
 import traceback
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +26,22 @@ from toolkit.comm.launcher import start_mpi
 _SECONDS_OF_SPINNING = 0.002
 _SECONDS_OF_A_NAP = 0.0002
 _SECONDS_TO_FORWARD_OUTPUT = 0.3
+_sections: ContextVar[tuple[str, ...]] = ContextVar("sections", default=())
+
+
+@contextlib.contextmanager
+def section(name: str) -> Iterator[None]:
+    """Collectives in this block pair up only with those of ranks that are in a section of the same name.
+
+    For a program that catches one rank's failure and goes on, as a test runner does.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"name: got {type(name).__name__}, wanted a string")
+    token = _sections.set((name, *_sections.get()))
+    try:
+        yield
+    finally:
+        _sections.reset(token)
 
 
 class _Status(NamedTuple):
@@ -52,9 +70,7 @@ class Job:
             check()
         except Exception as caught:
             error = (type(caught), str(caught))
-        # pytest catches a rank's failure and moves on; its next collective must not pair up with one of this test.
-        test = os.environ.get("PYTEST_CURRENT_TEST")
-        statuses = self._compare(_Status(f"{doing} in {test}" if test else doing, error, False))
+        statuses = self._compare(_Status(" in ".join([doing, *_sections.get()]), error, False))
         for status in statuses:
             if status.error:
                 raise status.error[0](status.error[1])
@@ -82,7 +98,7 @@ class Job:
 
     def _leave(self) -> None:
         if not self._ended and os.getpid() == self._process and not self.MPI.Is_finalized():
-            last = getattr(sys, "last_value", None)  # set by pytest and by interactive shells
+            last = getattr(sys, "last_value", None)  # set by test runners and by interactive shells
             self._compare(_Status(f"has ended after {last!r}" if last else "has ended", None, True))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -90,8 +90,14 @@ def _link(source: Tensor, moved: Tensor, op: str, reason: str) -> Tensor:
         undone = _undone(grad.spec, origin, target)
         return [_move_gradient(grad, undone, dtype, op, f"undoes the forward reshard ({reason})")]
 
-    record("reshard", [source], [moved], move_back)
-    return moved
+    return _record_placement("reshard", source, moved, move_back)
+
+
+def _record_placement(name: str, source: Tensor, placed: Tensor, backward: Callable[..., list[Tensor]]) -> Tensor:
+    record(name, [source], [placed], backward)
+    if placed._node is not None:
+        placed._node.only_places = True
+    return placed
 
 
 def _undone(grad: Spec, origin: Spec, target: Spec) -> Spec:
@@ -126,10 +132,8 @@ def move_once(source: Tensor, target: Spec, op: str, reason: str) -> Tensor:
 
 def spread(source: Tensor, mesh: Mesh) -> Tensor:
     """A one-device tensor as a replicated one that shares its memory."""
-    copies = _replicas_on(mesh, source)
     # The gradient stays on the mesh, where it can be added to others before anything is reduced.
-    record("spread", [source], [copies], lambda grad: [grad])
-    return copies
+    return _record_placement("spread", source, _replicas_on(mesh, source), lambda grad: [grad])
 
 
 def _replicas_on(mesh: Mesh, source: Tensor) -> Tensor:

@@ -128,6 +128,3 @@ class TensorFunctions:
 
 
 functions = TensorFunctions()
-
-parallelize: Callable[..., Any]
-"""For the `mesh` argument of `nn.load_gpt2`. From `plans`."""

@@ -16,7 +16,6 @@ grad_enabled: ContextVar[bool] = ContextVar("grad_enabled", default=True)
 phase: ContextVar[str] = ContextVar("phase", default="forward")
 retaining: ContextVar[bool] = ContextVar("retaining", default=False)
 """Whether the backward pass in progress must leave saved values in place."""
-_PLACEMENT_NODES = ("reshard", "spread")
 
 
 @contextlib.contextmanager
@@ -36,7 +35,18 @@ def no_grad() -> contextlib._GeneratorContextManager[None]:
 class Node:
     """One recorded call. An edge leads to ``(node, output index)``, to a leaf tensor, or nowhere."""
 
-    __slots__ = ("__weakref__", "backward", "edges", "log", "name", "output_count", "retained", "reusable", "time")
+    __slots__ = (
+        "__weakref__",
+        "backward",
+        "edges",
+        "log",
+        "name",
+        "only_places",
+        "output_count",
+        "retained",
+        "reusable",
+        "time",
+    )
 
     def __init__(self, name: str, inputs: Sequence[Any], output_count: int, backward: Callable[..., Any]) -> None:
         self.name, self.output_count, self.time = name, output_count, next(clock)
@@ -47,6 +57,7 @@ class Node:
         self.log: ReplayLog | None = None  # of the recomputed block that makes its saved values again
         self.retained: tuple[tuple[int, Any], ...] = ()  # the outputs that keep their gradients, held weakly
         self.reusable = False  # true of a node that saves nothing, and that several forward passes may share
+        self.only_places = False  # true of a reshard, which a sparse gradient passes by
 
 
 def edge_of(value: Tensor | None) -> Any:
@@ -95,7 +106,7 @@ class _Restored(list[ReplayLog]):
 
 
 def _only_places(edge: Any, ends: Container[Node]) -> bool:
-    return type(edge) is tuple and edge[0].name in _PLACEMENT_NODES and not edge[0].retained and edge[0] not in ends
+    return type(edge) is tuple and edge[0].only_places and not edge[0].retained and edge[0] not in ends
 
 
 def propagate(

@@ -32,18 +32,20 @@ def run_ranks(
     *arguments: object,
     seconds: float = 900,
     folder: Path | None = None,
-    variables: Mapping[str, str] | None = None,
+    variables: Mapping[str, str | None] | None = None,
 ) -> tuple[int, str]:
-    """The exit status and output of ``mpiexec -n count python *arguments``. A job that hangs is ended."""
+    """The exit status and output of ``mpiexec -n count python *arguments``. A job that hangs is ended.
+
+    `variables` are added to the environment, or with None taken out of it.
+    """
     if problem := mpi_problem():
         raise RuntimeError(f"cannot start ranks: {problem}")
-    # These describe this process: each rank works out its own share of the cores, and is in no test.
-    own = ("NUMBA_NUM_THREADS", "PYTEST_")
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(own)}
+    # Each rank works out its own share of the cores.
+    environment = {**os.environ, "NUMBA_NUM_THREADS": None, **_LOCAL_TRANSPORTS, **(variables or {})}
     with subprocess.Popen(
         [str(_mpiexec()), *_LOOPBACK, "-n", str(count), sys.executable, *map(str, arguments)],
         cwd=folder,
-        env={**environment, **_LOCAL_TRANSPORTS, **(variables or {})},
+        env={name: value for name, value in environment.items() if value is not None},
         text=True,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -16,6 +16,7 @@ from toolkit.devices.arrays import DeviceArray
 from toolkit.devices.cuda_arguments import ForeignArgumentError, flatten, type_array
 from toolkit.devices.cuda_driver import check_pointer, checked, query_target, select_gpu  # noqa: F401
 from toolkit.devices.cuda_foreign import HostCopies, admit, copy_back
+from toolkit.devices.cuda_graph import CudaGraph
 from toolkit.devices.cuda_kernel import LoadedKernel
 from toolkit.devices.graph import Calls, capturing, refuse_in_capture
 from toolkit.devices.kernel_device import KernelDevice
@@ -123,8 +124,6 @@ class CudaDevice(KernelDevice):
         return self.pool.lend(nbytes, GpuMemory)
 
     def bundle(self, calls: Calls) -> Callable[[], None]:
-        from toolkit.devices.cuda_graph import CudaGraph
-
         return CudaGraph(self, calls)
 
     def _start(self, kernel: Any, grid: Dim3, block: Dim3, args: tuple[Any, ...], shared_bytes: int) -> None:

@@ -6,20 +6,28 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from cuda.bindings import driver
 
-from toolkit.devices.cuda import CudaDevice
 from toolkit.devices.cuda_driver import checked
 from toolkit.devices.cuda_kernel import LoadedKernel
 from toolkit.devices.graph import Calls
 
 
+class _Gpu(Protocol):
+    stream: Any
+    capture_lock: Any
+
+    def activate(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def bind(self, kernel: Any, grid: Any, block: Any, args: Any, shared_bytes: int) -> tuple[LoadedKernel, Any]: ...
+
+
 class CudaGraph:
     """Call it to launch, in order with the device's other work, the kernels that `calls` start."""
 
-    def __init__(self, device: CudaDevice, calls: Calls) -> None:
+    def __init__(self, device: _Gpu, calls: Calls) -> None:
         self._device = device
         self._calls = calls  # their arguments own the memory whose addresses the graph holds
         self._can_raise: dict[LoadedKernel, Any] = {}

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from toolkit.devices.arrays import DeviceArray
 from toolkit.devices.pool import Pool
 
-if TYPE_CHECKING:
-    from toolkit.devices.base import Device
-
 Calls = list[tuple[Callable[..., Any], tuple[Any, ...]]]
+
+
+class _Device(Protocol):
+    def block_for_graph(self, nbytes: int) -> Any: ...
+
+    def bundle(self, calls: Calls) -> Callable[[], None]: ...
 
 
 class Graph:
     """Kernel calls on fixed buffers. `Device.capture` makes one."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: _Device) -> None:
         self._device = device
         self.pool = Pool(device.block_for_graph)
         """What is freed during the capture serves later calls of this graph, and nothing outside it."""

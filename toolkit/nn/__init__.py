@@ -1,15 +1,19 @@
 """Layers, optimizers and a transformer, with PyTorch's names and habits."""
 
+from collections.abc import Callable as _Callable
+
 from toolkit.nn.clipping import clip_grad_norm_
 from toolkit.nn.containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
 from toolkit.nn.fused_attention import FusedAttention
-from toolkit.nn.gpt2 import load_gpt2
 from toolkit.nn.layers import Dropout, Embedding, LayerNorm, Linear
 from toolkit.nn.module import Module
 from toolkit.nn.moe import MoE, Routing
 from toolkit.nn.optimizers import SGD, Adam, AdamW
 from toolkit.nn.parameter import Parameter
 from toolkit.nn.transformer import Transformer, TransformerConfig
+
+load_gpt2: _Callable[..., Transformer]
+"""The public name of `toolkit.models.gpt2.load_gpt2`, which lies above the plans. `toolkit` binds it."""
 
 __all__ = [
     "SGD",

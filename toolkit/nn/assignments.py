@@ -41,7 +41,8 @@ def running_call(layers: type, owner: Any, name: str) -> list[Tensor] | None:
 
 
 def _subclasses(kind: type) -> list[type]:
-    return [each for child in kind.__subclasses__() for each in (child, *_subclasses(child))]
+    children: list[type] = kind.__subclasses__()
+    return [each for child in children for each in (child, *_subclasses(child))]
 
 
 def _first_argument(frame: types.FrameType) -> Any:

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeVar
 
-from toolkit.core import seams
 from toolkit.core.creation import shard
 from toolkit.core.tensor import Tensor
 from toolkit.nn.fused_attention import FusedAttention
@@ -160,6 +159,3 @@ class _Layout:
     def _constrain(self, module: Module, point: str, dims: Sequence[int], placement: Placement, reason: str) -> None:
         if dims:
             module._constrain(point, self.mesh, dict.fromkeys(dims, placement), reason)
-
-
-seams.parallelize = parallelize

@@ -28,7 +28,7 @@ from toolkit.core.tensor import Tensor
 from toolkit.program import object_state as state
 from toolkit.program.snapshots import Reading, Snapshot
 from toolkit.program.trees import AnyArray
-from toolkit.program.user_code import is_users, is_users_class, names_in, nested_code
+from toolkit.program.user_code import is_toolkits, is_users, is_users_class, names_in, nested_code
 
 MAX_LIBRARY_ENTRIES = 10_000
 """Of one library object. They are all compared on each call."""
@@ -251,7 +251,7 @@ class Guard(Snapshot):
                 self._visit_attributes(_Path(path.name), value)
             if not isinstance(value, (dict, *state.COLLECTIONS)) and state.hides_state(kind):
                 self._unnamed.append((path, value))
-        elif isinstance(value, types.ModuleType) or not kind.__module__.startswith("toolkit."):
+        elif isinstance(value, types.ModuleType) or not is_toolkits(kind):
             self._unnamed.append((path, value))
 
     def _visit_attributes(self, path: _Path, value: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import collections
 import dataclasses
 import enum
 from collections.abc import Iterator
@@ -61,7 +62,7 @@ def flatten(tree: Any, leaves: list[Any], kinds: Any = Tensor) -> Layout:
     keys: tuple[Any, ...] | None
     if kind in (tuple, list) or (isinstance(tree, tuple) and hasattr(tree, "_make")):
         keys, children = None, tree
-    elif isinstance(tree, dict) and kind.__name__ in ("dict", "OrderedDict"):
+    elif kind is dict or kind is collections.OrderedDict:
         keys, children = tuple(map(Fixed, tree)), tree.values()
     elif names := _field_names(tree):
         keys, children = names, [getattr(tree, name) for name in names]

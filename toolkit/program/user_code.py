@@ -44,13 +44,15 @@ def is_users_class(kind: type) -> bool:
     return module is None or is_from_exec or is_users(vars(module))
 
 
+def is_toolkits(value: Any) -> bool:
+    """Whether a module, function or class was defined in one of the toolkit's files."""
+    module = value if type(value) is types.ModuleType else sys.modules.get(str(value.__module__))
+    return str(getattr(module, "__dict__", {}).get("__file__")).startswith(TOOLKIT)
+
+
 def _imports_toolkit(scope: Mapping[str, Any]) -> bool:
-    for value in list(scope.values()):
-        if type(value) in (types.ModuleType, types.FunctionType, type):
-            home = value.__name__ if type(value) is types.ModuleType else value.__module__
-            if str(home).partition(".")[0] == "toolkit":
-                return True
-    return False
+    kinds = (types.ModuleType, types.FunctionType, type)
+    return any(type(value) in kinds and is_toolkits(value) for value in list(scope.values()))
 
 
 @functools.lru_cache(maxsize=256)

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.core import seams
 from toolkit.core.creation import tensor
 from toolkit.core.tensor import Tensor
 from toolkit.devices import get_device
 from toolkit.nn.loading import lossy_cast, some
 from toolkit.nn.tensor_files import WEIGHT_FILES, read_arrays, read_index, read_json
 from toolkit.nn.transformer import Transformer, TransformerConfig
+from toolkit.plans.strategy import parallelize
 from toolkit.sharding import Mesh
 
 _CAUSAL_MASKS = re.compile(r"h\.\d+\.attn\.(masked_)?bias")  # constants, which older files store
@@ -67,7 +67,7 @@ def load_gpt2(
     if mesh is not None:
         names = mesh.axis_names
         split = "tp" if "tp" in names else names[-1] if len(names) > 1 else None
-        seams.parallelize(model, mesh, data=[axis for axis in names if axis != split], tensor=split)
+        parallelize(model, mesh, data=[axis for axis in names if axis != split], tensor=split)
     return model
 
 

@@ -1,0 +1,1 @@
+"""Published models: for each family, its configuration, the names of its weights and its parallel plan."""
