@@ -13,11 +13,12 @@ with _interrupts.deferred():
     from toolkit.comm.ledger import ledger
     from toolkit.core.creation import from_local, shard, tensor
     from toolkit.core.op import Op
-    from toolkit.core.random import get_rng_state, seed, set_rng_state
+    from toolkit.core.random import get_rng_state, random_key, seed, set_rng_state
     from toolkit.core.rules import rule
     from toolkit.core.selected_rows import SelectedRows
     from toolkit.core.tape import no_grad
     from toolkit.core.tensor import Tensor
+    from toolkit.devices.errors import error_code
     from toolkit.dtypes import bfloat16, float16, float32, float64, int32, int64
     from toolkit.models.gpt2 import load_gpt2 as _load_gpt2
     from toolkit.nn.checkpoints import load_checkpoint, save_checkpoint
@@ -85,6 +86,7 @@ __all__ = [
     "einsum",
     "elementwise",
     "emulator",
+    "error_code",
     "exp",
     "flatten",
     "float16",
@@ -128,6 +130,7 @@ __all__ = [
     "randint",
     "randn",
     "randn_like",
+    "random_key",
     "recompute",
     "reduction",
     "relu",

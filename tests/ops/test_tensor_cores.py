@@ -13,8 +13,7 @@ from tests.support import FLOATS, assert_close, leaves, values_and_gradients
 from toolkit import emulator
 from toolkit.devices import device_problem
 from toolkit.jit.target import emulated_target
-from toolkit.kernel.tiles import shared_memory_budget
-from toolkit.ops.attention.cuda import choose_tiling
+from toolkit.ops.attention.cuda import choose_tiling, shared_memory_budget
 
 pytestmark = [
     pytest.mark.skipif(bool(device_problem("emulator")), reason="needs NVIDIA's compiler"),

@@ -15,6 +15,7 @@ from toolkit.core.op import Op
 from toolkit.core.recording import recorder
 from toolkit.core.tape import setting
 from toolkit.core.tensor import Tensor
+from toolkit.devices import get_device
 from toolkit.dtypes import int64
 from toolkit.sharding import einsum_rule
 
@@ -86,7 +87,7 @@ def _advance(ctx: Any, state: Any, increment: Any, key: Any) -> None:
     ctx.device.accumulate(state, increment)
 
 
-random_key = Op(
+random_key_op = Op(
     "random_key",
     inputs=("state", "increment"),
     outputs=("key",),
@@ -96,6 +97,11 @@ random_key = Op(
     mutates=("state",),
     integer_inputs=("state", "increment"),
 )
+
+
+def random_key(device: str | None = None) -> Tensor:
+    """The next key for a random op of your own: an int64 tensor of (seed, call), which `tk.kernel.philox` takes."""
+    return draw_key(get_device(device).name)
 
 
 def draw_key(device: str, fixed_seed: int | None = None) -> Tensor:
@@ -111,7 +117,7 @@ def _next_key(device: str) -> Tensor:
             with setting(recorder, None):  # the state outlives any trace
                 start = [_seed, _first_calls.get(device, 0)]
                 _states[device] = (tensor(start, int64, device), tensor([0, 1], int64, device))
-        return random_key(*_states[device])
+        return random_key_op(*_states[device])
 
 
 key_source: ContextVar[Callable[[str], Tensor]] = ContextVar("key_source", default=_next_key)

@@ -14,7 +14,10 @@ _kinds: dict[int, tuple[type[Exception], str]] = {}
 
 
 def error_code(message: str, kind: type[Exception] = ValueError) -> int:
-    """Register a message with up to three ``{}`` fields. The code is a hash, so that cached kernels stay valid."""
+    """Register a message with up to three ``{}`` fields, for `report_error`.
+
+    The code is a hash, so that cached kernels stay valid.
+    """
     code = zlib.crc32(message.encode()) >> 1 | 1
     _kinds[code] = (kind, message)
     return code

@@ -6,6 +6,7 @@ import enum
 import functools
 import hashlib
 import inspect
+import itertools
 import os
 import sys
 import types
@@ -92,6 +93,19 @@ def _names(function: types.FunctionType) -> frozenset[str]:
             if not all(map(_is_pinned, imported)):
                 raise UnknownObjectError
     return frozenset(names)
+
+
+def _attributes_taken(function: types.FunctionType, name: str) -> list[str] | None:
+    """Every `x` in `name.x`, for a global `name`; None if the function also uses it in another way."""
+    taken = set()
+    for code in _nested_code(function.__code__):
+        instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+        for load, following in itertools.pairwise(instructions):
+            if load.opname in ("LOAD_GLOBAL", "LOAD_NAME") and load.argval == name:
+                if following.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+                    return None
+                taken.add(following.argval)
+    return sorted(taken) or None
 
 
 def _is_numba_type(kind: type) -> bool:
@@ -308,6 +322,11 @@ class _Describer:
         except ValueError as error:
             raise UnknownObjectError from error
         named = {name: scope[name] for name in sorted(names) if name in scope}
+        for name, value in named.items():
+            # `tk.kernel.load` must not bring in `tk.load`, which no key can describe.
+            is_own_module = isinstance(value, types.ModuleType) and not _is_pinned(value.__name__)
+            if is_own_module and (taken := _attributes_taken(function, name)):
+                named[name] = value.__name__, {each: getattr(value, each, None) for each in taken}
         return self.describe((function.__code__, cells, function.__defaults__, function.__kwdefaults__, named), names)
 
     def describe_code(self, code: types.CodeType) -> object:
@@ -322,7 +341,8 @@ class _Describer:
         if _is_pinned(module.__name__) or id(module) in self.open_modules:
             return module.__name__
         self.open_modules.add(id(module))
-        attributes = {name: vars(module)[name] for name in sorted(names) if name in vars(module)}
+        present = {*vars(module), *vars(module).get("__all__", ())}  # some load on first use
+        attributes = {name: getattr(module, name, None) for name in sorted(names & present)}
         description = module.__name__, self.describe(attributes, names)
         self.open_modules.remove(id(module))
         return description

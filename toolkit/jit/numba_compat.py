@@ -192,6 +192,13 @@ def is_kernel(value: Any) -> bool:
     return isinstance(value, CUDADispatcher) and not value.targetoptions.get("device")
 
 
+def literal_intrinsic(definition: Callable[..., Any]) -> Any:
+    """An `@intrinsic` that sees constant arguments as constants at the first attempt."""
+    from numba.cuda.extending import _intrinsic
+
+    return _intrinsic(target="cuda", prefer_literal=True)(definition)
+
+
 def scalar_type(value: Any) -> Any:
     from numba.cuda.typing.typeof import typeof
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from toolkit import interrupts
+from toolkit.dtypes import bfloat16
 from toolkit.jit import compiler, compiling, numba_compat
 from toolkit.jit.compile_errors import compile_error
 from toolkit.jit.limits import ComputeCapability
@@ -59,6 +60,8 @@ def _argument_type(name: str, value: Any, type_array: ArrayTyper) -> Any:
 
 
 def array_type(name: str, dtype: np.dtype, ndim: int, layout: str, readonly: bool = False) -> Any:
+    if dtype == bfloat16:  # Numba has no such type, so `tk.kernel` takes uint16 for it
+        dtype = np.dtype(np.uint16)
     if dtype.kind not in "biufcmMV" or dtype.hasobject or not dtype.isnative:
         raise TypeError(f"argument `{name}` has dtype {dtype}; wanted numbers in this machine's byte order")
     if dtype.kind == "V" and dtype.names is None:

@@ -1,7 +1,7 @@
 """A matrix held in the registers of one warp, and two ways to add a product to it.
 
-Each lane holds a *fragment*: a small local array with two neighbouring elements from every 8x8 patch of the matrix.
-The four lanes of a *quad* share a row::
+Each lane holds a *fragment*: two neighbouring elements from every 8x8 patch of the matrix. The four lanes of a *quad*
+share a row::
 
               column   0  1   2  3   4  5   6  7 | 8  9  10 11 ...
     row 0      lane    0  0   1  1   2  2   3  3 | 0  0   1  1
@@ -9,271 +9,336 @@ The four lanes of a *quad* share a row::
     ...
     row 8      lane    0  0   1  1   2  2   3  3 | 0  0   1  1
 
-So `fragment[i, j]` is the element at row `lane_row() + row_step(i)` and column `lane_column() + column_step(j)`.
-This is the layout that the tensor cores produce. The plain multiply-add path keeps to it too, and therefore a kernel
-is written once and handed either `TENSOR_CORES` or `MULTIPLY_ADD`.
+So `f[i, j]` is the element at row `f.lane_row + f.row_offset(i)` and column `f.lane_column + f.column_offset(j)`.
+This is the layout that the tensor cores produce. `mma_simt` keeps to it too, and therefore a kernel is written once and
+handed either that or `mma`.
 
-Put another way, lanes take turns at *runs* of one row and of two columns. A kernel that only multiplies and then calls
-`put` may choose longer `Runs` for the multiply-add path, and so read its operands in wider loads.
+Put another way, lanes take turns at *runs* of one row and of two columns. A kernel that uses only `mma_simt` may choose
+longer runs, and so read its operands in wider loads.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import itertools
+import operator
+from typing import Any
 
 import numpy as np
-from numba import cuda
-from numba.cuda import types
-from numba.cuda.extending import intrinsic
-from numpy import uint32
+from llvmlite import ir
+from numba.cuda import cgutils, types
+from numba.cuda.extending import models, register_model
 
+from toolkit.dtypes import HALVES as HALF_DTYPES
 from toolkit.kernel import ptx
-from toolkit.kernel.loops import rolled, unrolled
-from toolkit.kernel.tiles import address_of, is_row_major, shared_elements, transposed
-from toolkit.kernel.vectors import load, load_vector, splat, store, with_item
-from toolkit.kernel.warp import FULL_MASK, device_function, lane_index
+from toolkit.kernel.extending import (
+    I32,
+    Code,
+    Definition,
+    Int,
+    KernelType,
+    builtin,
+    check_integers,
+    constant,
+    extend,
+    known,
+)
+from toolkit.kernel.indices import WARP_SIZE
+from toolkit.kernel.tiles import SharedTileType
+from toolkit.kernel.vectors import HALVES, compute_type
 
 PATCH = 8
 QUAD = 4
 MMA = 16
 """One mma instruction takes 16 rows and 16 of depth, for 8 columns."""
-MOST_ROWS = 8
-"""Of a fragment. Scratch arrays have room for this many; the compiler drops what is unused."""
-DEPTH_A_TURN = 4
-"""The multiply-add path reads this much of the depth at a time: a 128-bit load of float32."""
+SIMT_DEPTH = 4
+"""`mma_simt` reads this much of the depth at a time: a 128-bit load of float32."""
 
 
-class Runs(NamedTuple):
-    """How many neighbouring rows and columns a lane holds: 1, 2 or 4."""
-
-    rows: int
-    columns: int
+def has_tensor_cores(dtype: Any, compute_capability: tuple[int, int]) -> bool:
+    """Whether `mma` serves this dtype on this card. `mma_simt` serves all."""
+    return np.dtype(dtype) in HALF_DTYPES and compute_capability >= (8, 0)
 
 
-MMA_RUNS = Runs(1, 2)
-LONGEST_RUN = 4
+class Fragment(KernelType):
+    """Its value points to this lane's elements, which stay in registers if every index is a constant."""
+
+    mutable = True
+
+    def __init__(self, dtype: Any, rows: int, columns: int, runs: tuple[int, int]) -> None:
+        self.dtype, self.rows, self.columns, self.runs = dtype, rows, columns, runs
+        self.shape = rows // PATCH, columns // QUAD
+        super().__init__(f"Fragment({rows} x {columns} {dtype}{f', runs of {runs}' * (runs != (1, 2))})")
+
+    def pointer(self, code: Code, value: Any, i: Any, j: Any) -> Any:
+        index = i * self.shape[1] + j
+        return code.builder.gep(value, [index.value if isinstance(index, Int) else I32(index)], inbounds=True)
+
+    def read(self, code: Code, value: Any) -> dict[tuple[int, int], Any]:
+        places = itertools.product(*map(range, self.shape))
+        return {(i, j): code.builder.load(self.pointer(code, value, i, j)) for i, j in places}
+
+    def write(self, code: Code, value: Any, elements: dict[tuple[int, int], Any]) -> None:
+        for (i, j), element in elements.items():
+            code.builder.store(element, self.pointer(code, value, i, j))
+
+    def corner(self, code: Code) -> tuple[Int, Int]:
+        """The row and the column of this lane's first element."""
+        lane = _lane(code)
+        return lane // QUAD * self.runs[0], lane % QUAD * self.runs[1]
+
+    def offset(self, axis: int, index: Any) -> Any:
+        """How far an element lies from that corner."""
+        run = self.runs[axis]
+        return index // run * (run * (PATCH, QUAD)[axis]) + index % run
+
+    def get_rows(self) -> Definition:
+        return known(self.rows)
+
+    def get_columns(self) -> Definition:
+        return known(self.columns)
+
+    def get_shape(self) -> Definition:
+        return known(self.shape)
+
+    def get_dtype(self) -> Definition:
+        return known(types.NumberClass(self.dtype))
+
+    def get_lane_row(self) -> Definition:
+        return types.int64, lambda code, _: self.corner(code)[0]
+
+    def get_lane_column(self) -> Definition:
+        return types.int64, lambda code, _: self.corner(code)[1]
+
+    def call_row_offset(self, i):
+        check_integers(i=i)
+        return types.int64, lambda code, _, index: self.offset(0, code.int(index, i))
+
+    def call_column_offset(self, j):
+        check_integers(j=j)
+        return types.int64, lambda code, _, index: self.offset(1, code.int(index, j))
 
 
-def fragment_shape(rows: int, columns: int) -> tuple[int, int]:
-    """A lane's share of a warp's matrix."""
-    return rows // PATCH, columns // QUAD
+@register_model(Fragment)
+class _FragmentModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Fragment) -> None:
+        super().__init__(manager, kind, manager.lookup(kind.dtype).get_value_type().as_pointer())
 
 
-@device_function
-def corner_in_runs(runs):
-    """The row and the column of a lane's first element."""
-    return lane_index() // QUAD * runs.rows, lane_index() % QUAD * runs.columns
+def _lane(code: Code) -> Int:
+    return code.special("tid.x") % WARP_SIZE
 
 
-@device_function
-def step_in_runs(index, run, lanes):
-    """How far an element lies from that corner, along an axis where so many lanes take turns at runs of this length."""
-    return index // run * run * lanes + index % run
+def _element(kind: Fragment, index: Any) -> Any:
+    """A function that gives the pointer to `fragment[index]`."""
+    if len(index) != 2:
+        raise TypeError(f"index: got {index}, wanted two integers")
+    check_integers(i=index[0], j=index[1])
+    if not all(0 <= getattr(at, "literal_value", 0) < size for at, size in zip(index, kind.shape, strict=True)):
+        raise TypeError(f"index: got {index}, wanted one inside a lane's share, which has shape {kind.shape}")
+
+    def pointer(code: Code, value: Any, pair: Any) -> Any:
+        i, j = (code.int(*each) for each in zip(cgutils.unpack_tuple(code.builder, pair), index, strict=True))
+        return kind.pointer(code, value, i, j)
+
+    return pointer
 
 
-@device_function
-def lane_row():
-    return corner_in_runs(MMA_RUNS)[0]
+def _get_element(kind: Fragment, index: Any) -> Definition:
+    pointer = _element(kind, index)
+    return kind.dtype, lambda code, *values: code.builder.load(pointer(code, *values))
 
 
-@device_function
-def lane_column():
-    return corner_in_runs(MMA_RUNS)[1]
+def _set_element(kind: Fragment, index: Any, number: Any) -> Definition:
+    pointer = _element(kind, index)
+
+    def emit(code, value, pair, written):
+        code.builder.store(code.cast(written, number, kind.dtype), pointer(code, value, pair))
+
+    return types.none, emit
 
 
-@device_function
-def row_step(i):
-    return step_in_runs(i, MMA_RUNS.rows, PATCH)
+def _scale(kind: Fragment, number: Any) -> Definition:
+    def emit(code, value, factor):
+        factor = code.cast(factor, number, kind.dtype)
+        kind.write(code, value, {at: code.builder.fmul(each, factor) for at, each in kind.read(code, value).items()})
+        return value
+
+    return kind, emit
 
 
-@device_function
-def column_step(j):
-    return step_in_runs(j, MMA_RUNS.columns, QUAD)
+def _define_operators() -> None:
+    extend(operator.getitem, _get_element, (Fragment, types.BaseTuple))
+    extend(operator.setitem, _set_element, (Fragment, types.BaseTuple, types.Number))
+    extend(operator.imul, _scale, (Fragment, types.Number))
 
 
-@device_function
-def clear(fragment):
-    for i in unrolled(fragment.shape[0]):
-        for j in unrolled(fragment.shape[1]):
-            fragment[i, j] = 0
+_define_operators()
 
 
-@device_function
-def scale_row(fragment, i, factor):
-    for j in unrolled(fragment.shape[1]):
-        fragment[i, j] *= factor
+@builtin
+def fragment(rows, columns, like, row_run=1, column_run=2):
+    """A warp's matrix of zeros, in the compute type of `like`: an array, a tile or a scalar type."""
+    size = constant("rows", rows), constant("columns", columns)
+    runs, dtype = (constant("row_run", row_run), constant("column_run", column_run)), compute_type(like)
+    if not isinstance(dtype, types.Float):
+        raise TypeError(f"like: got {like}, wanted floats")
+    if runs[0] not in (1, 2, 4) or runs[1] not in (2, 4):
+        raise TypeError(f"row_run and column_run: got {runs}, wanted 1, 2 or 4, and 2 or 4")
+    if min(size) < 1 or size[0] % (PATCH * runs[0]) or size[1] % (QUAD * runs[1]):
+        raise TypeError(f"got {size[0]} x {size[1]}, wanted multiples of {PATCH * runs[0]} x {QUAD * runs[1]}")
+    result = Fragment(dtype, *size, runs)
+
+    def emit(code, *_):
+        element = code.context.get_value_type(dtype)
+        whole = ir.ArrayType(element, result.shape[0] * result.shape[1])
+        return code.builder.bitcast(cgutils.alloca_once_value(code.builder, whole(None)), element.as_pointer())
+
+    return result, emit
 
 
-@device_function
-def scale(fragment, factor):
-    for i in unrolled(fragment.shape[0]):
-        scale_row(fragment, i, factor)
+def _store(code: Code, tile: SharedTileType, address: Int, kind: Fragment, value: Any) -> None:
+    corner, dtype = address + tile.offset(*kind.corner(code)), compute_type(tile)
+    elements = {at: code.cast(each, kind.dtype, dtype) for at, each in kind.read(code, value).items()}
+    for i, j in itertools.product(range(kind.shape[0]), range(0, kind.shape[1], 2)):
+        pair = tile.access(code, corner + tile.offset(kind.offset(0, i), kind.offset(1, j)), 2)
+        pair.write([elements[i, j], elements[i, j + 1]])
 
 
-@device_function
-def quad_sum(value):
-    """The sum over the four lanes that share a row."""
-    value += cuda.shfl_xor_sync(FULL_MASK, value, 1)
-    return value + cuda.shfl_xor_sync(FULL_MASK, value, 2)
+def _check_room(name: str, tile: Any, kind: Fragment) -> None:
+    if (
+        not isinstance(tile, SharedTileType)
+        or tile.is_transposed
+        or tile.rows < kind.rows
+        or tile.columns < kind.columns
+    ):
+        raise TypeError(f"{name}: got {tile}, wanted a shared tile that is not transposed and has room for {kind}")
 
 
-@device_function
-def quad_max(value):
-    value = max(value, cuda.shfl_xor_sync(FULL_MASK, value, 1))
-    return max(value, cuda.shfl_xor_sync(FULL_MASK, value, 2))
-
-
-@device_function
-def put(tile, fragment, runs):
+@builtin
+def store_fragment(target, source):
     """The warp writes its matrix to the corner of a shared tile, rounded to the tile's dtype."""
-    row, column = corner_in_runs(runs)
-    corner = address_of(tile, row, column)
-    for i in unrolled(fragment.shape[0]):
-        for patch in unrolled(fragment.shape[1] // 2):
-            pair = with_item(splat(fragment[i, 2 * patch], 2), 1, fragment[i, 2 * patch + 1])
-            down, across = step_in_runs(i, runs.rows, PATCH), step_in_runs(2 * patch, runs.columns, QUAD)
-            store(shared_elements(tile.dtype, corner + down * tile.row_bytes + across * tile.column_bytes), 0, pair)
+    if not isinstance(source, Fragment):
+        raise TypeError(f"source: got {source}, wanted a fragment")
+    _check_room("target", target, source)
+    return types.none, lambda code, address, value: _store(code, target, code.int(address), source, value)
 
 
-# Tensor cores: float16 and bfloat16, from sm_80.
+def _check_product(acc: Any, a: Any, b: Any, depth_step: int) -> None:
+    if not (isinstance(acc, Fragment) and isinstance(a, Fragment | SharedTileType) and isinstance(b, SharedTileType)):
+        raise TypeError(f"got {acc}, {a} and {b}; wanted a fragment, a shared tile or a fragment, and a shared tile")
+    if (a.rows, a.columns, b.columns) != (acc.rows, b.rows, acc.columns):
+        raise TypeError(f"got {acc} += {a} @ {b}, wanted shapes [m, n] += [m, k] @ [k, n]")
+    if acc.dtype != compute_type(b) or a.dtype != (acc.dtype if isinstance(a, Fragment) else b.dtype):
+        raise TypeError(f"got {acc} += {a} @ {b}, wanted tiles of one dtype, and fragments of its compute type")
+    if b.rows % depth_step:
+        raise TypeError(f"got {a} @ {b}, wanted a depth that is a multiple of {depth_step}")
 
 
-@device_function
-def _load_square(tile, row, column, is_left):
-    """The 16x16 square at (row, column), a register a patch: top left, bottom left, top right, bottom right.
+def _load_square(code: Code, tile: SharedTileType, corner: Any, is_left: bool) -> Any:
+    """A function that loads the 16x16 square at (row, column), a register per patch, going down first.
 
     mma wants a register's two elements to be neighbours in depth: along a row of its left operand, and down a column of
     its right one. Where the tile is stored the other way round, ldmatrix transposes as it loads.
     """
-    patch, line = lane_index() // PATCH, lane_index() % PATCH
-    down, across = patch % 2 * PATCH, patch // 2 * PATCH
-    start = address_of(tile, down + line, across) if is_row_major(tile) else address_of(tile, down, across + line)
-    address = start + (row * tile.row_bytes + column * tile.column_bytes)
-    return ptx.load_matrices(address) if is_row_major(tile) == is_left else ptx.load_matrices_transposed(address)
+    lane = _lane(code).i32
+    down, across, line = lane // PATCH % 2 * PATCH, lane // (2 * PATCH) * PATCH, lane % PATCH
+    start = code.int(corner).i32 + tile.offset(
+        *((down, across + line) if tile.is_transposed else (down + line, across))
+    )
+    return lambda *at: ptx.ldmatrix(code.builder, (start + tile.offset(*at)).value, tile.is_transposed == is_left)
 
 
-@device_function
-def _add_squares(totals, squares, right, depth):
-    """totals += (a column of 16x16 squares) @ right[depth : depth + 16]"""
-    for across in unrolled(right.columns // MMA):
-        patches = _load_square(right, depth, across * MMA, False)
-        for down in unrolled(totals.shape[0] // 2):
-            left = (squares[down, 0], squares[down, 1], squares[down, 2], squares[down, 3])
-            for half in unrolled(2):
-                i, j = 2 * down, 4 * across + 2 * half
-                before = (totals[i, j], totals[i, j + 1], totals[i + 1, j], totals[i + 1, j + 1])
-                after = ptx.mma(right.dtype, left, patches[2:] if half else patches[:2], before)
-                totals[i, j], totals[i, j + 1], totals[i + 1, j], totals[i + 1, j + 1] = after
+@builtin
+def mma(acc, a, b, staging=None):
+    """The warp does acc += a @ b on the tensor cores, for float16 or bfloat16 and from sm_80.
 
+    `a` may be a fragment, which is rounded to b's dtype. `staging` is not needed; it lets `mma_simt` stand in.
+    """
+    _check_product(acc, a, b, MMA)
+    if b.dtype not in HALVES:
+        raise TypeError(f"got {b}, wanted float16 or bfloat16; mma_simt takes any floats")
+    if acc.rows % MMA or acc.columns % MMA or {acc.runs, getattr(a, "runs", acc.runs)} != {(1, 2)}:
+        raise TypeError(f"got {acc} += {a} @ {b}, wanted sizes that are multiples of {MMA}, and the default runs")
+    is_bfloat = b.dtype == types.uint16
 
-@device_function
-def mma_tiles(totals, left, right):
-    """totals += left @ right, for shared tiles that are stored either way round."""
-    squares = cuda.local.array((MOST_ROWS, 4), uint32)
-    for step in unrolled(left.columns // MMA):
-        for down in unrolled(totals.shape[0] // 2):
-            square = _load_square(left, down * MMA, step * MMA, True)
-            squares[down, 0], squares[down, 1], squares[down, 2], squares[down, 3] = square
-        _add_squares(totals, squares, right, step * MMA)
+    def emit(code, value, left, right, _):
+        sums, right_square = acc.read(code, value), _load_square(code, b, right, is_left=False)
+        if isinstance(a, Fragment):
+            held = a.read(code, left)
 
-
-@intrinsic
-def _two_halves(typing_context, dtype, low, high):
-    def generate(context, builder, signature, args):
-        return ptx.narrow_pair(builder, args[1], args[2], dtype.dtype == types.uint16)
-
-    return types.uint32(dtype, low, high), generate
-
-
-@device_function
-def mma_fragment(totals, left, right, staging):
-    """totals += left @ right, for a fragment `left`. Rounded to 16 bits, it is already laid out as mma wants."""
-    squares = cuda.local.array((MOST_ROWS, 4), uint32)
-    for step in unrolled(right.rows // MMA):
-        for down in unrolled(totals.shape[0] // 2):
-            for patch in unrolled(4):
-                i, j = 2 * down + patch % 2, 4 * step + patch // 2 * 2
-                squares[down, patch] = _two_halves(right.dtype, left[i, j], left[i, j + 1])
-        _add_squares(totals, squares, right, step * MMA)
-
-
-# Plain multiply-adds: any float type on any card. A value read from shared memory serves a whole row or column of the
-# fragment, and the lanes that want the same value get it in one broadcast.
-
-
-@device_function
-def _read_run(values, first, run, tile, address):
-    """values[first : first + run] = the first elements of the rows at `address`, with the widest loads possible."""
-    if is_row_major(tile):
-        for row in unrolled(run):
-            pack = load_vector(shared_elements(tile.dtype, address + row * tile.row_bytes), 0, DEPTH_A_TURN)
-            for depth in unrolled(DEPTH_A_TURN):
-                values[first + row, depth] = pack[depth]
-        return
-    for depth in unrolled(DEPTH_A_TURN):
-        column = shared_elements(tile.dtype, address + depth * tile.column_bytes)
-        if run == 1:
-            values[first, depth] = load(column, 0)
-        elif run == 2:
-            pair = load_vector(column, 0, 2)
-            values[first, depth], values[first + 1, depth] = pair[0], pair[1]
+            def left_square(row, column):
+                """Rounded to 16 bits, a fragment is already laid out as mma wants."""
+                patches = [(row // PATCH + down, column // QUAD + across) for across in (0, 2) for down in (0, 1)]
+                return [ptx.narrow_pair(code.builder, held[i, j], held[i, j + 1], is_bfloat) for i, j in patches]
         else:
-            four = load_vector(column, 0, 4)
-            for row in unrolled(4):
-                values[first + row, depth] = four[row]
+            left_square = _load_square(code, a, left, is_left=True)
+
+        for depth in range(0, b.rows, MMA):
+            squares = {row: left_square(row, depth) for row in range(0, acc.rows, MMA)}
+            for column in range(0, acc.columns, MMA):
+                patches = right_square(depth, column)
+                for (row, square), half in itertools.product(squares.items(), (0, 2)):
+                    i, j = row // PATCH, column // QUAD + half
+                    places = (i, j), (i, j + 1), (i + 1, j), (i + 1, j + 1)
+                    after = ptx.mma(
+                        code.builder, square, patches[half : half + 2], [sums[at] for at in places], is_bfloat
+                    )
+                    sums.update(zip(places, after, strict=True))
+        acc.write(code, value, sums)
+
+    return types.none, emit
 
 
-@device_function
-def fma_in_runs(totals, left, right, runs):
-    """totals += left @ right, for shared tiles that are stored either way round."""
-    rows = cuda.local.array((MOST_ROWS, DEPTH_A_TURN), totals.dtype)
-    columns = cuda.local.array((LONGEST_RUN, DEPTH_A_TURN), totals.dtype)
-    row, column = corner_in_runs(runs)
-    left_address, right_address = address_of(left, row, 0), address_of(right, 0, column)
-    for _ in rolled(left.columns // DEPTH_A_TURN):
-        for run in unrolled(totals.shape[0] // runs.rows):
-            first = run * runs.rows
-            _read_run(rows, first, runs.rows, left, left_address + first * PATCH * left.row_bytes)
-        for run in unrolled(totals.shape[1] // runs.columns):
-            first = run * runs.columns
-            address = right_address + first * QUAD * right.column_bytes
-            _read_run(columns, 0, runs.columns, transposed(right, True), address)
-            for depth in unrolled(DEPTH_A_TURN):
-                for i in unrolled(totals.shape[0]):
-                    for j in unrolled(runs.columns):
-                        totals[i, first + j] += rows[i, depth] * columns[j, depth]
-        left_address += DEPTH_A_TURN * left.column_bytes
-        right_address += DEPTH_A_TURN * right.row_bytes
+def _read_run(code: Code, tile: SharedTileType, address: Int, run: int) -> list[Any]:
+    """[run][SIMT_DEPTH]: the first elements of the rows at `address`, with the widest loads possible."""
+    if not tile.is_transposed:
+        return [tile.access(code, address + tile.offset(row, 0), SIMT_DEPTH).read() for row in range(run)]
+    columns = [tile.access(code, address + tile.offset(0, depth), run).read() for depth in range(SIMT_DEPTH)]
+    return list(zip(*columns, strict=True))
 
 
-@device_function
-def fma_tiles(totals, left, right):
-    fma_in_runs(totals, left, right, MMA_RUNS)
+def _multiply_add(code: Code, acc: Fragment, value: Any, a: Any, left: Int, b: Any, right: Int) -> None:
+    """A value read from shared memory serves a whole row or column of the fragment, and lanes that want the same
+    value get it in one broadcast.
+    """
+    builder, (row, column), (row_run, column_run) = code.builder, acc.corner(code), acc.runs
+
+    def step(_: Int, left: Int, right: Int) -> None:
+        sums, rows = acc.read(code, value), []
+        for first in range(0, acc.shape[0], row_run):
+            rows += _read_run(code, a, left + a.offset(acc.offset(0, first), 0), row_run)
+        for first in range(0, acc.shape[1], column_run):
+            columns = _read_run(code, b.transposed(), right + b.offset(0, acc.offset(1, first)), column_run)
+            for depth, i, j in itertools.product(range(SIMT_DEPTH), range(acc.shape[0]), range(column_run)):
+                sums[i, first + j] = builder.fadd(sums[i, first + j], builder.fmul(rows[i][depth], columns[j][depth]))
+        acc.write(code, value, sums)
+
+    cursors = (left + a.offset(row, 0), a.offset(0, SIMT_DEPTH)), (right + b.offset(0, column), b.offset(SIMT_DEPTH, 0))
+    code.loop(b.rows // SIMT_DEPTH, step, *cursors)
 
 
-@device_function
-def fma_fragment(totals, left, right, staging):
-    """totals += left @ right, for a fragment `left`. A lane needs whole rows, so they pass through shared memory."""
-    cuda.syncwarp()
-    put(staging, left, MMA_RUNS)
-    cuda.syncwarp()
-    fma_tiles(totals, staging, right)
+def _syncwarp(code: Code) -> None:
+    ptx.emit(code.builder, "bar.warp.sync -1;", [], [], pure=False)
 
 
-class Multiplier(NamedTuple):
-    """How a warp multiplies."""
+@builtin
+def mma_simt(acc, a, b, staging=None):
+    """The warp does acc += a @ b with plain multiply-adds: any float dtype, on any card.
 
-    tiles: Any
-    fragment: Any
+    A lane needs whole rows of `a`, so a fragment passes through `staging`: a shared tile in which each warp of the
+    block has that many rows.
+    """
+    _check_product(acc, a, b, SIMT_DEPTH)
+    if isinstance(a, Fragment):
+        _check_room("staging", staging, a)
 
+    def emit(code, value, left, right, scratch):
+        if not isinstance(a, Fragment):
+            return _multiply_add(code, acc, value, a, code.int(left), b, code.int(right))
+        own = code.int(scratch) + staging.offset(code.special("tid.x") // WARP_SIZE * a.rows, 0)
+        _syncwarp(code)
+        _store(code, staging, own, a, left)
+        _syncwarp(code)
+        _multiply_add(code, acc, value, staging, own, b, code.int(right))
 
-TENSOR_CORES = Multiplier(mma_tiles, mma_fragment)
-MULTIPLY_ADD = Multiplier(fma_tiles, fma_fragment)
-
-
-def multiplier_for(dtype: np.dtype, compute_capability: tuple[int, int]) -> Multiplier:
-    return TENSOR_CORES if dtype.itemsize == 2 and compute_capability >= (8, 0) else MULTIPLY_ADD
-
-
-def accumulator_for(dtype: np.dtype) -> Any:
-    return np.float64 if dtype.itemsize == 8 else np.float32
+    return types.none, emit

@@ -4,7 +4,7 @@ A local array stays in registers only if every loop that indexes it is unrolled,
 unrolling at a size that varies between releases::
 
     for row in unrolled(4):  # the count must be a constant once device functions are inlined
-        totals[row] += values[row]
+        acc[row] += values[row]
 """
 
 from typing import Any
@@ -13,7 +13,9 @@ from llvmlite import ir
 from numba.cuda import cgutils, types
 from numba.cuda.core.imputils import RefType, iternext_impl
 from numba.cuda.cudaimpl import lower
-from numba.cuda.extending import intrinsic, models, register_model
+from numba.cuda.extending import models, register_model
+
+from toolkit.kernel.extending import I32, Code, Definition, builtin, check_integers, loop_hint
 
 
 class _Counter(types.SimpleIteratorType):
@@ -25,15 +27,13 @@ class _Counter(types.SimpleIteratorType):
 @register_model(_Counter)
 class _CounterModel(models.StructModel):
     def __init__(self, manager: Any, counter: _Counter) -> None:
-        super().__init__(manager, counter, [("index", types.EphemeralPointer(types.int32)), ("stop", types.int32)])
+        members = [("index", types.EphemeralPointer(types.int32)), ("stop", types.int32), ("step", types.int32)]
+        super().__init__(manager, counter, members)
 
 
 def _hint_at_loop_end(builder: Any, hint: str) -> None:
     """LLVM reads a hint from the jumps back to a loop's start. Numba has yet to emit them, so watch for them."""
-    module, start = builder.module, builder.block
-    option = module.add_metadata([hint])
-    loop = ir.MDValue(module, [], name=str(len(module.metadata)))
-    loop.operands = (loop, option)
+    start, loop = builder.block, loop_hint(builder.module, hint)
 
     def watched(emit_jump):
         def jump(*operands):
@@ -55,26 +55,31 @@ def _advance(context, builder, signature, args, result):
     index = builder.load(counter.index)
     result.set_valid(builder.icmp_signed("<", index, counter.stop))
     result.yield_(builder.zext(index, ir.IntType(64)))
-    builder.store(builder.add(index, index.type(1), flags=["nsw", "nuw"]), counter.index)
+    builder.store(builder.add(index, counter.step, flags=["nsw", "nuw"]), counter.index)
 
 
-def _counted_loop(hint: str) -> Any:
-    kind = _Counter(hint)
-
-    @intrinsic
-    def loop(typing_context, count):
-        def generate(context, builder, signature, args):
-            counter = cgutils.create_struct_proxy(kind)(context, builder)
-            counter.index = cgutils.alloca_once_value(builder, args[0].type(0))
-            counter.stop = args[0]
-            return counter._getvalue()
-
-        return kind(types.int32), generate
-
-    return loop
+ROLLED, _UNROLLED = _Counter("llvm.loop.unroll.disable"), _Counter("llvm.loop.unroll.full")
 
 
-unrolled = _counted_loop("llvm.loop.unroll.full")
-"""`range(count)`, written out in full."""
-rolled = _counted_loop("llvm.loop.unroll.disable")
-"""`range(count)`, kept as a loop. The count is below 2^31."""
+def counter(code: Code, kind: _Counter, start: Any, stop: Any, step: Any) -> Any:
+    """`range(start, stop, step)`, of 32-bit LLVM values."""
+    fields = cgutils.create_struct_proxy(kind)(code.context, code.builder)
+    fields.index, fields.stop, fields.step = cgutils.alloca_once_value(code.builder, start), stop, step
+    return fields._getvalue()
+
+
+def _counted(kind: _Counter, count: Any) -> Definition:
+    check_integers(count=count)
+    return kind, lambda code, stop: counter(code, kind, I32(0), code.cast(stop, count, types.int32), I32(1))
+
+
+@builtin
+def unrolled(count):
+    """`range(count)`, written out in full."""
+    return _counted(_UNROLLED, count)
+
+
+@builtin
+def rolled(count):
+    """`range(count)`, kept as a loop. The count is below 2^31."""
+    return _counted(ROLLED, count)

@@ -1,254 +1,487 @@
-"""Rectangles of global and shared memory, and the copies between them, for matmul and attention.
+"""Typed tiles of shared and global memory, and the copies between them.
 
-A `Tile` is an address, a shape and two strides. The shape and strides of a shared tile are constants, so once the
-device functions are inlined all of the bookkeeping below folds into immediate offsets.
+A shared tile's dtype, shape and strides are part of its type, and only its address is a value. So a wrong shape is an
+error when the kernel compiles, and the address arithmetic folds into immediate offsets.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+import math
+import operator
+from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import cuda
 from numba.cuda import cgutils, types
-from numba.cuda.extending import intrinsic
-from numpy import int32, int64, uint32
+from numba.cuda.extending import models, register_model
 
-from toolkit.jit.target import Target
+from toolkit.dtypes import as_dtype
+from toolkit.jit.specializing import array_type
 from toolkit.kernel import ptx
-from toolkit.kernel.loops import rolled, unrolled
-from toolkit.kernel.vectors import copy_vector
-from toolkit.kernel.warp import THREADS, blocks_for, device_function, divmod32, thread_index
+from toolkit.kernel.extending import (
+    I8,
+    I64,
+    Code,
+    Definition,
+    Int,
+    KernelType,
+    Static,
+    StaticModel,
+    builtin,
+    check_integers,
+    constant,
+    extend,
+    known,
+)
+from toolkit.kernel.indices import THREADS, WARP_SIZE, blocks_for, divmod32, thread_index
+from toolkit.kernel.memory import VECTOR_BYTES, Access, check_array, vector_width
 
-CHUNK_BYTES = 16
-"""What one thread copies at a time."""
-CHUNKS_A_LINE = 8
-"""Neighbouring threads copy one 128-byte line: whole sectors of global memory, and each shared bank once."""
-
-_I8, _I64 = ir.IntType(8), ir.IntType(64)
+CHUNKS_PER_LINE = 8
+"""A thread copies a 16-byte chunk at a time, and eight neighbours a line: whole sectors, and each shared bank once."""
 
 
-class Tile(NamedTuple):
-    address: int
-    rows: int64
-    columns: int64
-    row_bytes: int  # from one row to the next
-    column_bytes: int
+# On the host: what a block keeps in shared memory.
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedTile:
+    """A matrix in shared memory, for a `SharedStorage`. It is row-major; `.T` is the same memory, seen transposed."""
+
+    rows: int
+    columns: int
     dtype: Any
+    is_transposed: bool = dataclasses.field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", as_dtype(self.dtype))
+        if not all(type(size) is int and size > 0 for size in (self.rows, self.columns)):
+            raise ValueError(f"rows and columns: got {self.rows!r} and {self.columns!r}, wanted positive integers")
+        if (length := self._stored[1]) * self.dtype.itemsize % VECTOR_BYTES:
+            raise ValueError(f"columns: got {length} of {self.dtype}, wanted a multiple of {VECTOR_BYTES} bytes")
+
+    @property
+    def T(self) -> SharedTile:
+        return SharedTile(self.columns, self.rows, self.dtype, is_transposed=not self.is_transposed)
+
+    @property
+    def _stored(self) -> tuple[int, int]:
+        return (self.columns, self.rows) if self.is_transposed else (self.rows, self.columns)
+
+    @property
+    def _pitch(self) -> int:
+        """The bytes between rows: an odd number of chunks, which puts eight rows of a column in different banks."""
+        return self._stored[1] * self.dtype.itemsize | VECTOR_BYTES
+
+    @property
+    def nbytes(self) -> int:
+        return self._stored[0] * self._pitch
+
+    def _type(self) -> SharedTileType:
+        stored = SharedTileType(array_type("tile", self.dtype, 1, "C").dtype, *self._stored, self._pitch, False)
+        return stored.transposed() if self.is_transposed else stored
 
 
-@intrinsic
-def _start_of(typing_context, array):
-    def generate(context, builder, signature, args):
-        data = builder.bitcast(context.make_array(array)(context, builder, args[0]).data, _I8.as_pointer())
-        return builder.ptrtoint(builder.addrspacecast(data, _I8.as_pointer(ptx.GLOBAL)), _I64)
+@dataclasses.dataclass(frozen=True, init=False)
+class Ring:
+    """A pipeline's circular buffer, for a `SharedStorage`: `stages` copies of these tiles."""
 
-    return types.int64(array), generate
+    stages: int
+    tiles: tuple[SharedTile, ...]
 
+    def __init__(self, stages: int, *tiles: SharedTile) -> None:
+        if type(stages) is not int or stages < 2:
+            raise ValueError(f"stages: got {stages!r}, wanted an integer of at least 2")
+        if not tiles or not all(isinstance(tile, SharedTile) for tile in tiles):
+            raise TypeError(f"tiles: got {tiles}, wanted one or more of SharedTile")
+        vars(self).update(stages=stages, tiles=tiles)
 
-@intrinsic
-def _itemsize(typing_context, array):
-    """As a constant. Numba reads `array.itemsize` from the kernel's arguments."""
-    return types.int64(array), lambda *_: _I64(array.dtype.bitwidth // 8)
+    @property
+    def nbytes(self) -> int:
+        return self.stages * sum(tile.nbytes for tile in self.tiles)
 
-
-@intrinsic
-def shared_start(typing_context):
-    """The address of the shared memory that the launch asked for."""
-
-    def generate(context, builder, signature, args):
-        memory = builder.module.globals.get("tile_memory")
-        if memory is None:
-            memory = ir.GlobalVariable(builder.module, ir.ArrayType(_I8, 0), "tile_memory", ptx.SHARED)
-            memory.linkage, memory.align = "external", CHUNK_BYTES * CHUNKS_A_LINE
-        return builder.ptrtoint(memory, _I64)
-
-    return types.int64(), generate
+    def _type(self) -> RingType:
+        return RingType(self)
 
 
-def _elements_in(space: int) -> Any:
-    @intrinsic
-    def elements(typing_context, dtype, address):
-        """An array that starts at an address, for `load`, `load_vector` and `store`."""
-        kind = types.Array(dtype.dtype, 1, "C")
+@dataclasses.dataclass(frozen=True, init=False)
+class SharedStorage:
+    """A block's dynamic shared memory: named tiles and rings, one after another. Launch with `shared_bytes=nbytes`.
 
-        def generate(context, builder, signature, args):
-            array = cgutils.create_struct_proxy(kind)(context, builder)
-            generic = builder.addrspacecast(builder.inttoptr(args[1], _I8.as_pointer(space)), _I8.as_pointer())
-            array.data = builder.bitcast(generic, array.data.type)
+    A kernel that closes over it reads each part as an attribute. A part may be None.
+    """
+
+    _parts: tuple[tuple[str, SharedTile | Ring | None, int], ...]
+    nbytes: int
+
+    def __init__(self, **parts: SharedTile | Ring | None) -> None:
+        placed, offset = [], 0
+        for name, part in parts.items():
+            if not isinstance(part, SharedTile | Ring | None):
+                raise TypeError(f"{name}: got {part!r}, wanted a SharedTile, a Ring or None")
+            if name in ("nbytes", "union"):
+                raise ValueError(f"{name}: wanted another name, as this is one of SharedStorage's own")
+            placed.append((name, part, offset))
+            offset += part.nbytes if part else 0
+        vars(self).update(_parts=tuple(placed), nbytes=offset)
+
+    def union(self, **parts: SharedTile | Ring | None) -> SharedStorage:
+        """With more parts that reuse the same bytes, as in a C union. A barrier must separate the two uses."""
+        if taken := [name for name, _, _ in self._parts if name in parts]:
+            raise ValueError(f"{taken[0]}: wanted a name that the storage does not have yet")
+        both = SharedStorage(**parts)
+        vars(both).update(_parts=self._parts + both._parts, nbytes=max(self.nbytes, both.nbytes))
+        return both
+
+    @property
+    def _numba_type_(self) -> _StorageType:
+        return _StorageType(self)
+
+
+# In kernels.
+
+
+class _StorageType(Static):
+    def attribute(self, name: str) -> Definition | None:
+        for own_name, part, offset in self.value._parts:
+            if own_name == name:
+                return (part._type(), lambda code, _: _shared_start(code) + offset) if part else known(None)  # noqa: B023
+        return super().attribute(name)
+
+
+def _shared_start(code: Code) -> Int:
+    module = code.builder.module
+    memory = module.globals.get("tile_memory")
+    if memory is None:
+        memory = ir.GlobalVariable(module, ir.ArrayType(I8, 0), "tile_memory", ptx.SHARED)
+        memory.linkage, memory.align = "external", VECTOR_BYTES * CHUNKS_PER_LINE
+    return code.int(code.builder.ptrtoint(memory, I64))
+
+
+def _pointer(code: Code, address: Int, space: int) -> Any:
+    return code.builder.addrspacecast(code.builder.inttoptr(address.value, I8.as_pointer(space)), I8.as_pointer())
+
+
+def _dtype_name(dtype: Any) -> str:
+    return "bfloat16" if dtype == types.uint16 else str(dtype)
+
+
+class SharedTileType(KernelType):
+    """Its value is the address of its corner."""
+
+    def __init__(self, dtype: Any, rows: int, columns: int, pitch: int, is_transposed: bool) -> None:
+        self.dtype, self.rows, self.columns, self.pitch, self.is_transposed = dtype, rows, columns, pitch, is_transposed
+        self.itemsize = getattr(dtype, "bitwidth", 8) // 8
+        self.row_bytes, self.column_bytes = (self.itemsize, pitch) if is_transposed else (pitch, self.itemsize)
+        super().__init__(f"SharedTile({rows} x {columns} {_dtype_name(dtype)}{', transposed' * is_transposed})")
+
+    @property
+    def key(self) -> Any:
+        return self.name, self.pitch
+
+    @property
+    def mangling_args(self) -> Any:
+        return self.name, (self.pitch,)
+
+    def transposed(self) -> SharedTileType:
+        return SharedTileType(self.dtype, self.columns, self.rows, self.pitch, not self.is_transposed)
+
+    def offset(self, row: Any, column: Any) -> Any:
+        return row * self.row_bytes + column * self.column_bytes
+
+    def access(self, code: Code, address: Int, width: int) -> Access:
+        return Access(code, self.dtype, _pointer(code, address, ptx.SHARED), width)
+
+    def get_rows(self) -> Definition:
+        return known(self.rows)
+
+    def get_columns(self) -> Definition:
+        return known(self.columns)
+
+    def get_T(self) -> Definition:
+        return self.transposed(), lambda code, address: address
+
+    def call_subtile(self, row, column, rows, columns):
+        """`tile[row : row + rows, column : column + columns]`, for a constant size."""
+        check_integers(row=row, column=column)
+        size = constant("rows", rows), constant("columns", columns)
+        for start, length, whole in zip((row, column), size, (self.rows, self.columns), strict=True):
+            if length < 1 or not 0 <= getattr(start, "literal_value", 0) <= whole - length:
+                raise TypeError(f"got {size[0]} x {size[1]} at ({row}, {column}), wanted a part of {self}")
+
+        def emit(code, address, down, across, *_):
+            return code.int(address) + self.offset(code.int(down, row), code.int(across, column))
+
+        return SharedTileType(self.dtype, *size, self.pitch, self.is_transposed), emit
+
+    def call_row(self, index):
+        """One row as an array, for `load`, `load_vector` and `store`."""
+        check_integers(index=index)
+        if self.is_transposed:
+            raise TypeError(f"got {self}, whose rows are not contiguous; wanted its `.T`")
+        result = types.Array(self.dtype, 1, "C")
+
+        def emit(code, address, at):
+            array = code.array(None, result)
+            start = _pointer(code, code.int(address) + code.int(at, index) * self.pitch, ptx.SHARED)
+            array.data = code.builder.bitcast(start, array.data.type)
+            array.nitems, array.itemsize = I64(self.columns), I64(self.itemsize)
+            array.shape, array.strides = (ir.ArrayType(I64, 1)([each]) for each in (self.columns, self.itemsize))
             return array._getvalue()
 
-        return kind(dtype, types.int64), generate
-
-    return elements
+        return result, emit
 
 
-shared_elements, _global_elements = _elements_in(ptx.SHARED), _elements_in(ptx.GLOBAL)
+class RingType(KernelType):
+    """Its value is the address of its first stage."""
+
+    def __init__(self, ring: Ring) -> None:
+        self.ring = ring
+        super().__init__(f"Ring({ring.stages} of {', '.join(str(tile._type()) for tile in ring.tiles)})")
+
+    def get_stages(self) -> Definition:
+        return known(self.ring.stages)
+
+    def call_commit(self):
+        """Close one step's copies. Every step commits once, even if it has nothing to copy."""
+        return _commit()
+
+    def call_wait(self):
+        """With `stages - 1` steps committed ahead: the oldest has arrived, and the block has left the stage before."""
+
+        def emit(code, _):
+            ptx.from_sm_80(code.builder, f"cp.async.wait_group {self.ring.stages - 2};")
+            code.call(cuda.syncthreads)
+
+        return types.none, emit
 
 
-def row_pitch(columns, itemsize):
-    """The bytes between rows of a shared tile. A chunk of padding puts eight rows of a column in different banks."""
-    filled = columns * itemsize
-    return filled + CHUNK_BYTES * (filled > CHUNK_BYTES)
+def _stage(kind: RingType, step: Any) -> Definition:
+    """`ring[step]`: the tiles of the stage whose turn it is."""
+    ring = kind.ring
+    result = types.BaseTuple.from_types([tile._type() for tile in ring.tiles])
+
+    def emit(code, start, at):
+        stage = (code.index(at, step).i32 % ring.stages).i64
+        address, addresses = code.int(start) + stage * (ring.nbytes // ring.stages), []
+        for tile in ring.tiles:
+            addresses.append(address.value)
+            address += tile.nbytes
+        return code.context.make_tuple(code.builder, result, addresses)
+
+    return result, emit
 
 
-_row_pitch = device_function(row_pitch)
+class GlobalTileType(KernelType):
+    """Its value is an address, and the rows, the columns and the bytes between rows as it lies in memory."""
+
+    def __init__(self, dtype: Any, is_transposed: bool, is_mutable: bool) -> None:
+        self.dtype, self.is_transposed, self.is_mutable = dtype, is_transposed, is_mutable
+        self.itemsize = getattr(dtype, "bitwidth", 8) // 8
+        details = ", transposed" * is_transposed + ", read-only" * (not is_mutable)
+        super().__init__(f"GlobalTile({_dtype_name(dtype)}{details})")
+
+    def fields(self, code: Code, value: Any) -> list[Int]:
+        return [code.int(field) for field in cgutils.unpack_tuple(code.builder, value)]
+
+    def build(self, code: Code, *fields: Int) -> Any:
+        return cgutils.pack_array(code.builder, [field.value for field in fields])
+
+    def get_rows(self) -> Definition:
+        return types.int64, lambda code, value: self.fields(code, value)[1 + self.is_transposed]
+
+    def get_columns(self) -> Definition:
+        return types.int64, lambda code, value: self.fields(code, value)[2 - self.is_transposed]
+
+    def get_T(self) -> Definition:
+        return GlobalTileType(self.dtype, not self.is_transposed, self.is_mutable), lambda code, value: value
+
+    def call_at(self, row, column):
+        """`tile[row:, column:]`"""
+        check_integers(row=row, column=column)
+
+        def emit(code, value, down, across):
+            address, rows, columns, pitch = self.fields(code, value)
+            down, across = (code.int(down, row), code.int(across, column))[:: -1 if self.is_transposed else 1]
+            corner = address + down * pitch + across * self.itemsize
+            return self.build(code, corner, rows - down, columns - across, pitch)
+
+        return self, emit
 
 
-@device_function
-def shared_tile(address, rows, columns, like):
-    """A tile of shared memory with the dtype of the array `like`."""
-    itemsize = _itemsize(like)
-    return Tile(address, int64(rows), int64(columns), _row_pitch(columns, itemsize), itemsize, like.dtype)
+@register_model(SharedTileType)
+@register_model(RingType)
+@register_model(GlobalTileType)
+class _TileModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, ir.ArrayType(I64, 4) if isinstance(kind, GlobalTileType) else I64)
 
 
-@device_function
-def global_tile(array, start, rows, columns, row_stride):
-    """A matrix inside an array. `start` and `row_stride` count elements, of which an array has under 2^31."""
-    itemsize = _itemsize(array)
-    address = _start_of(array) + uint32(start) * itemsize
-    return Tile(address, int64(rows), int64(columns), uint32(row_stride) * itemsize, itemsize, array.dtype)
+register_model(_StorageType)(StaticModel)
+extend(operator.getitem, _stage, (RingType, types.Integer))
 
 
-@device_function
-def address_of(tile, row, column):
-    return tile.address + row * tile.row_bytes + column * tile.column_bytes
+@builtin
+def global_tile(array, start=None, rows=None, columns=None, row_stride=None):
+    """A 2-D array as a tile, or a matrix inside any array. `start` and `row_stride` count elements."""
+    check_array("array", array)
+    given = {"start": start, "rows": rows, "columns": columns, "row_stride": row_stride}
+    if is_whole := all(kind == types.none for kind in given.values()):
+        if array.ndim != 2:
+            raise TypeError(f"array: got {array}, wanted two axes, or else a start, rows, columns and a row_stride")
+    else:
+        check_integers(**given)
+    result = GlobalTileType(array.dtype, False, array.mutable)
+
+    def emit(code, value, *values):
+        builder = code.builder
+        data = builder.bitcast(code.array(value, array).data, I8.as_pointer())
+        address = code.int(builder.ptrtoint(builder.addrspacecast(data, I8.as_pointer(ptx.GLOBAL)), I64))
+        if is_whole:
+            down, across = code.shape(value, array)
+            return result.build(code, address, down, across, across.i32.i64 * result.itemsize)
+        first, down, across, stride = (code.int(*each) for each in zip(values, given.values(), strict=True))
+        corner = address + first.i32.i64 * result.itemsize
+        return result.build(code, corner, down, across, stride.i32.i64 * result.itemsize)
+
+    return result, emit
 
 
-@device_function
-def bytes_of(tile):
-    return max(tile.rows * tile.row_bytes, tile.columns * tile.column_bytes)
+def _check_copy(shared: Any, other: Any, threads: Any) -> tuple[SharedTileType, int]:
+    """Returns the shared tile as it lies in memory, and the number of threads."""
+    if not isinstance(shared, SharedTileType) or not isinstance(other, GlobalTileType):
+        raise TypeError(f"got {shared} and {other}, wanted a tile of a SharedStorage and a global_tile")
+    if (shared.dtype, shared.is_transposed) != (other.dtype, other.is_transposed):
+        raise TypeError(f"got {shared} and {other}, wanted one dtype, and both or neither transposed")
+    count, stored = constant("threads", threads), shared.transposed() if shared.is_transposed else shared
+    if count < 1 or count % WARP_SIZE:
+        raise TypeError(f"threads: got {count}, wanted the size of the block, which is whole warps")
+    if stored.columns * stored.itemsize % VECTOR_BYTES:
+        raise TypeError(f"got {shared}, wanted rows of a multiple of {VECTOR_BYTES} bytes")
+    return stored, count
 
 
-@device_function
-def end_of(tile):
-    """Where the next shared tile can start."""
-    return tile.address + bytes_of(tile)
-
-
-@device_function
-def window(tile, row, column, rows, columns):
-    """`tile[row : row + rows, column : column + columns]`"""
-    address = address_of(tile, row, column)
-    return Tile(address, int64(rows), int64(columns), tile.row_bytes, tile.column_bytes, tile.dtype)
-
-
-@device_function
-def rest_of(tile, row, column):
-    """`tile[row:, column:]`"""
-    return window(tile, row, column, tile.rows - row, tile.columns - column)
-
-
-@device_function
-def moved(tile, offset):
-    """The same tile `offset` bytes on: its place in another stage of a pipeline."""
-    return Tile(tile.address + offset, tile.rows, tile.columns, tile.row_bytes, tile.column_bytes, tile.dtype)
-
-
-@device_function
-def transposed(tile, wanted):
-    """The tile with rows and columns exchanged if `wanted`. No data moves."""
-    if wanted:
-        return Tile(tile.address, tile.columns, tile.rows, tile.column_bytes, tile.row_bytes, tile.dtype)
-    return tile
-
-
-@device_function
-def is_row_major(tile):
-    return tile.column_bytes < tile.row_bytes
-
-
-@device_function
-def _fetch_row(shared, source, target, origin, column, is_inside):
-    """Start this thread's chunks of one row: the one at `column`, and one in each later line."""
-    line_bytes = CHUNK_BYTES * CHUNKS_A_LINE
-    for line in unrolled(max(shared.columns * shared.column_bytes // line_bytes, 1)):
-        offset = line * line_bytes
-        wanted = is_inside & (int32(column + offset // shared.column_bytes) < int32(source.columns))
-        ptx.copy_async(target + offset, origin + offset, wanted)
-
-
-@device_function
-def fetch(shared, source, threads):
+@builtin
+def load_async(target, source, threads):
     """The block starts filling a shared tile from the corner of a global one, with zeros past the source's edges.
 
-    Both lie in memory the same way round. The source's rows must start on chunk boundaries and hold
-    whole chunks; see `with_whole_chunks`.
+    The source's rows start on 16-byte boundaries and hold a multiple of 16 bytes; see `pad_rows`.
     """
-    by_columns = not is_row_major(shared)
-    shared, source = transposed(shared, by_columns), transposed(source, by_columns)
-    across = min(shared.columns * shared.column_bytes // CHUNK_BYTES, CHUNKS_A_LINE)
-    down = threads // across
-    row, chunk = divmod32(cuda.threadIdx.x, across)
-    if 2 * across == CHUNKS_A_LINE:
-        # Two rows share a pass through the banks. With padding, rows four apart fit together; neighbours do not.
-        row = uint32(row & ~7 | (row & 1) << 2 | row >> 1 & 3)
-    column = chunk * (CHUNK_BYTES // shared.column_bytes)
-    target, origin = address_of(shared, row, column), address_of(source, row, column)
-    if down <= shared.rows and int32(source.rows) >= shared.rows:
-        for _ in unrolled(shared.rows // down):
-            _fetch_row(shared, source, target, origin, column, down > 0)
-            target, origin = target + down * shared.row_bytes, origin + down * source.row_bytes
-    elif down <= shared.rows or row < shared.rows:
-        for turn in rolled(max(shared.rows // down, 1)):
-            _fetch_row(shared, source, target, origin, column, int32(row + turn * down) < int32(source.rows))
-            target, origin = target + down * shared.row_bytes, origin + down * source.row_bytes
+    tile, count = _check_copy(target, source, threads)
+    width = VECTOR_BYTES // tile.itemsize
+    across = math.gcd(tile.columns // width, CHUNKS_PER_LINE)  # threads side by side in a row
+    down = count // across
+
+    def emit(code, corner, value, _):
+        start, rows, columns, pitch = source.fields(code, value)
+        thread = code.special("tid.x").i32
+        row, column = thread // across, thread % across * width
+        if 2 * across == CHUNKS_PER_LINE:
+            # Two rows share a pass through the banks. With padding, rows four apart fit together; neighbours do not.
+            row = row & ~7 | (row & 1) << 2 | row >> 1 & 3
+        into = code.int(corner).i32 + tile.offset(row, column)
+        out_of = start + (row.i64 * pitch + (column * tile.itemsize).i64)
+
+        def copy_row(into: Int, out_of: Int, is_inside: Int | None = None) -> None:
+            for later in range(0, tile.columns, across * width):
+                wanted, skipped = column + later < columns.i32, later * tile.itemsize
+                wanted = wanted if is_inside is None else is_inside & wanted
+                ptx.cp_async(code.builder, (into + skipped).value, (out_of + skipped).value, wanted.value)
+
+        def copy_edge_row(turn: Int, into: Int, out_of: Int) -> None:
+            own_row = row + turn * down
+            with code.when(tile.rows % down == 0 or own_row < tile.rows):
+                copy_row(into, out_of, own_row < rows.i32)
+
+        def copy_edge_tile() -> None:
+            code.loop(blocks_for(tile.rows, down), copy_edge_row, (into, down * tile.pitch), (out_of, pitch * down))
+
+        if tile.rows % down:
+            return copy_edge_tile()
+        with code.builder.if_else((rows.i32 >= tile.rows).value) as (whole_tile, edge_tile):
+            with whole_tile:
+                address = out_of
+                for turn in range(tile.rows // down):
+                    copy_row(into + turn * down * tile.pitch, address)
+                    address += pitch * down
+            with edge_tile:
+                copy_edge_tile()
+
+    return types.none, emit
 
 
-@intrinsic
-def _copy_chunk(typing_context, global_address, shared_address):
-    def generate(context, builder, signature, args):
-        chunk = ir.VectorType(ir.IntType(32), CHUNK_BYTES // 4)
-        value = builder.load(builder.inttoptr(args[1], chunk.as_pointer(ptx.SHARED)), align=CHUNK_BYTES)
-        builder.store(value, builder.inttoptr(args[0], chunk.as_pointer(ptx.GLOBAL)), align=CHUNK_BYTES)
-
-    return types.none(types.int64, types.int64), generate
+def _commit() -> Definition:
+    return types.none, lambda code, *_: ptx.from_sm_80(code.builder, "cp.async.commit_group;")
 
 
-@device_function
-def write_back(target, shared, threads):
+@builtin
+def cp_async_commit():
+    """Close the group of copies that this thread has started since its last commit."""
+    return _commit()
+
+
+@builtin
+def cp_async_wait(pending):
+    """Wait until at most `pending` (a constant) of this thread's newest groups are unfinished."""
+    if (count := constant("pending", pending)) < 0:
+        raise TypeError(f"pending: got {count}, wanted at least 0")
+    return types.none, lambda code, _: ptx.from_sm_80(code.builder, f"cp.async.wait_group {count};")
+
+
+@builtin
+def store_tile(target, source, threads):
     """The block copies a shared tile to the corner of a global one, as far as the target's edges."""
-    is_aligned = (target.address | target.row_bytes | target.columns * target.column_bytes) % CHUNK_BYTES == 0
-    if is_aligned:
-        width = CHUNK_BYTES // shared.column_bytes
-        for turn in rolled(shared.rows * shared.columns // (width * threads)):
-            row, chunk = divmod32(turn * threads + cuda.threadIdx.x, shared.columns // width)
-            if (row < target.rows) & (chunk * width < target.columns):
-                _copy_chunk(address_of(target, row, chunk * width), address_of(shared, row, chunk * width))
-    else:
-        for turn in rolled(min(shared.rows, target.rows) * shared.columns // threads + 1):
-            row, column = divmod32(turn * threads + cuda.threadIdx.x, shared.columns)
-            if (row < min(shared.rows, target.rows)) & (column < target.columns):
-                element = shared_elements(shared.dtype, address_of(shared, row, column))
-                copy_vector(_global_elements(target.dtype, address_of(target, row, column)), 0, element, 0, 1)
+    tile, count = _check_copy(source, target, threads)
+    if not target.is_mutable:
+        raise TypeError(f"target: got {target}, wanted one that can be written")
+
+    def emit(code, value, corner, _):
+        start, rows, columns, pitch = target.fields(code, value)
+
+        def copy(width: int, end_row: Int, turn: Int) -> None:
+            index = turn * count + code.special("tid.x").i32
+            row, column = (index // (tile.columns // width)).i64, (index % (tile.columns // width) * width).i64
+            with code.when((row < end_row) & (column < columns)):
+                bits = tile.access(code, code.int(corner) + tile.offset(row, column), width).read_bits()
+                address = _pointer(code, start + row * pitch + column * tile.itemsize, ptx.GLOBAL)
+                Access(code, tile.dtype, address, width).write_bits(bits)
+
+        is_aligned = ((start | pitch | columns * tile.itemsize) & VECTOR_BYTES - 1).equals(0)
+        with code.builder.if_else(is_aligned.value) as (in_chunks, in_elements):
+            with in_chunks:
+                width = VECTOR_BYTES // tile.itemsize
+                turns, rest = divmod(tile.rows * tile.columns, width * count)
+                code.loop(turns + (rest > 0), functools.partial(copy, width, rows.min(tile.rows) if rest else rows))
+            with in_elements, code.when(rows > 0):
+                end_row = rows.min(tile.rows)
+                code.loop(end_row.i32 * tile.columns // count + 1, functools.partial(copy, 1, end_row))
+
+    return types.none, emit
 
 
 @cuda.jit(lineinfo=True)
-def pad_rows(padded, rows):
-    """One thread an element of `padded`: the element of `rows` in that place, or zero past the end of its row."""
+def _pad_rows(padded, rows):
+    """One thread per element of `padded`: the element of `rows` in that place, or zero past the end of its row."""
     row, column = divmod32(thread_index(), padded.shape[1])
     if row < padded.shape[0]:
         padded[row, column] = rows[row, column] if column < rows.shape[1] else 0
 
 
-def with_whole_chunks(ctx: Any, array: Any) -> Any:
-    """The array itself if its rows are whole chunks, else a copy with zeros after each row.
+def pad_rows(ctx: Any, array: Any) -> Any:
+    """In a launcher: the array itself if its rows are a multiple of 16 bytes, else a copy with zeros after each.
 
     cp.async needs aligned addresses. One pass over an odd-sized operand costs less than loading it element by
     element in every block that uses it, and leaves the main loops with a single path.
     """
     *leading, length = array.shape
-    width = CHUNK_BYTES // array.dtype.itemsize
+    width = vector_width(0, array.dtype)
     if length % width == 0:
         return array
     padded = ctx.empty((*leading, blocks_for(length, width) * width), array.dtype)
     if array.size:
-        bits = f"int{8 * array.dtype.itemsize}"
+        bits = np.dtype(f"int{8 * array.dtype.itemsize}")
         matrices = [each.reshape(-1, each.shape[-1]).view(bits) for each in (padded, array)]
-        ctx.launch(pad_rows, blocks_for(padded.size), THREADS, *matrices)
+        ctx.launch(_pad_rows, blocks_for(padded.size), THREADS, *matrices)
     return padded
-
-
-def shared_memory_budget(target: Target) -> int:
-    """The most shared memory that a block should take: on sm_90, little enough for two blocks a multiprocessor."""
-    return min(target.limits.shared_bytes_per_block, 113 * 1024)

@@ -1,324 +1,340 @@
-"""Loads and stores for CUDA kernels, of single elements and of `Vector`s: the few elements that one access moves.
+"""`Vector`, a few values in one thread's registers, and elementwise arithmetic on vectors and scalars alike.
 
-Values come out in the compute type (float32 for 16-bit data) and go back in the array's, so one kernel serves every
-dtype. Indices are flat, non-negative and below 2^32. Arithmetic on packs is elementwise, and a scalar operand takes
-the pack's type, which keeps float64 out of float32 kernels::
+A scalar operand takes the vector's type, which keeps float64 out of float32 kernels::
 
     values = load_vector(x, first, width)
-    store(y, first, (values - mean) * rstd)
+    store(y, first, math.exp(-values) * 0.5)
 """
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
-from numba.cuda import types
-from numba.cuda.extending import intrinsic, models, overload, register_model
+from numba.cuda import libdevice, types
+from numba.cuda.extending import models, register_model
 
-from toolkit.kernel.ptx import narrow_half, narrow_pair, widen_half
+from toolkit.kernel import ptx
+from toolkit.kernel.extending import I32, Code, Definition, KernelType, builtin, constant, extend, known, resolve
 
-ACCESS_BYTES = 16
-_I16, _I32 = ir.IntType(16), ir.IntType(32)
-_HALVES = (types.float16, types.uint16)  # bfloat16 arrives as uint16
-
-
-def vector_width(length: int, dtype: np.dtype) -> int:
-    """The elements in a 128-bit access if rows of this `length` stay aligned to one, else 1."""
-    width = ACCESS_BYTES // dtype.itemsize
-    return width if length % width == 0 else 1
+HALVES = (types.float16, types.uint16)  # bfloat16 arrives as uint16
+Operation = Callable[..., Any]
+"""Of (code, dtype, *elements): writes the IR for one element."""
 
 
-class Vector(types.Type):
+class Vector(KernelType):
     """The Numba type of `width` values in registers."""
 
     def __init__(self, dtype: Any, width: int) -> None:
         self.dtype, self.width = dtype, width
-        super().__init__(f"Vector({dtype} x {width})")
+        super().__init__(self.describe())
+
+    def describe(self) -> str:
+        return f"Vector({self.dtype} x {self.width})"
+
+    def of(self, dtype: Any) -> Vector:
+        return Vector(dtype, self.width)
+
+    def elements(self, code: Code, value: Any) -> list[Any]:
+        return unpack(code.builder, value)
+
+    def build(self, code: Code, elements: list[Any], model: Any = None) -> Any:
+        """A value of this type. `model` is one that it was computed from."""
+        return pack(code.builder, elements)
+
+    def get_width(self) -> Definition:
+        return known(self.width)
+
+    def get_dtype(self) -> Definition:
+        return known(types.NumberClass(self.dtype))
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, pack: Vector) -> None:
-        super().__init__(manager, pack, ir.VectorType(manager.lookup(pack.dtype).get_value_type(), pack.width))
+    def __init__(self, manager: Any, kind: Vector) -> None:
+        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), kind.width))
 
 
-def _compute_type(source: Any) -> Any:
-    element = types.unliteral(getattr(source, "dtype", source))
-    return types.float32 if element in _HALVES else element
+def unpack(builder: Any, vector: Any) -> list[Any]:
+    return [builder.extract_element(vector, I32(index)) for index in range(vector.type.count)]
 
 
-def _items(builder: Any, vector: Any) -> list[Any]:
-    return [builder.extract_element(vector, _I32(index)) for index in range(vector.type.count)]
-
-
-def _vector(builder: Any, items: list[Any]) -> Any:
-    vector = ir.VectorType(items[0].type, len(items))(ir.Undefined)
-    for index, item in enumerate(items):
-        vector = builder.insert_element(vector, item, _I32(index))
+def pack(builder: Any, elements: Sequence[Any]) -> Any:
+    vector = ir.VectorType(elements[0].type, len(elements))(ir.Undefined)
+    for index, element in enumerate(elements):
+        vector = builder.insert_element(vector, element, I32(index))
     return vector
 
 
-def _operand(context: Any, builder: Any, value: Any, kind: Any, dtype: Any, width: int) -> list[Any]:
-    """The elements of a pack, or copies of a scalar, as `dtype`."""
+def compute_type(source: Any) -> Any:
+    """What the elements of an array, a tile, a vector or a scalar are calculated in: float32 for 16-bit floats."""
+    element = types.unliteral(getattr(source, "dtype", source))
+    if not isinstance(element, types.Float | types.Integer | types.Boolean):
+        raise TypeError(f"got {source}, wanted floats, integers or booleans")
+    return types.float32 if element in HALVES else element
+
+
+def check_value(name: str, kind: Any) -> None:
+    if not isinstance(kind, Vector | types.Float | types.Integer | types.Boolean):
+        raise TypeError(f"{name}: got {kind}, wanted a number or a vector")
+
+
+def elements_of(code: Code, value: Any, kind: Any, dtype: Any, width: int) -> list[Any]:
+    """The elements of a vector, or copies of a scalar, as `dtype`."""
     if isinstance(kind, Vector):
-        return [context.cast(builder, item, kind.dtype, dtype) for item in _items(builder, value)]
-    return [context.cast(builder, value, kind, dtype)] * width
+        return [code.cast(element, kind.dtype, dtype) for element in kind.elements(code, value)]
+    return [code.cast(value, kind, dtype)] * width
 
 
-class _Access:
-    """The `width` elements of a contiguous array that start at a flat index."""
-
-    def __init__(self, context: Any, builder: Any, kinds: Any, values: Any, width: int) -> None:
-        self.context, self.builder, self.dtype, self.width = context, builder, kinds[0].dtype, width
-        self.stored = _I16 if self.dtype in _HALVES else context.get_data_type(self.dtype)
-        self.alignment = min(context.get_abi_sizeof(self.stored) * width, ACCESS_BYTES)
-        # Pairs of 16-bit values move as 32-bit words; NVVM would otherwise split the access.
-        self.paired = self.stored == _I16 and width % 2 == 0
-        unit, count = (_I32, width // 2) if self.paired else (self.stored, width)
-        data = context.make_array(kinds[0])(context, builder, values[0]).data
-        index = builder.zext(context.cast(builder, values[1], kinds[1], types.uint32), ir.IntType(64))
-        self.address = builder.bitcast(
-            builder.gep(data, [index], inbounds=True), ir.VectorType(unit, count).as_pointer()
-        )
-
-    def read_bits(self) -> Any:
-        return self.builder.load(self.address, align=self.alignment)
-
-    def write_bits(self, bits: Any) -> None:
-        self.builder.store(bits, self.address, align=self.alignment)
-
-    def read(self) -> list[Any]:
-        builder = self.builder
-        items = _items(builder, self.read_bits())
-        if self.paired:
-            items = [builder.trunc(builder.lshr(word, _I32(shift)), _I16) for word in items for shift in (0, 16)]
-        if self.dtype in _HALVES:
-            return [widen_half(builder, item, self.dtype == types.uint16) for item in items]
-        return [self.context.data_model_manager[self.dtype].from_data(builder, item) for item in items]
-
-    def write(self, value: Any, kind: Any) -> None:
-        builder, is_bfloat = self.builder, self.dtype == types.uint16
-        items = _operand(self.context, builder, value, kind, _compute_type(self.dtype), self.width)
-        if self.dtype not in _HALVES:
-            items = [self.context.data_model_manager[self.dtype].as_data(builder, item) for item in items]
-        elif self.paired:
-            items = [
-                narrow_pair(builder, low, high, is_bfloat) for low, high in zip(items[::2], items[1::2], strict=True)
-            ]
-        else:
-            items = [narrow_half(builder, item, is_bfloat) for item in items]
-        self.write_bits(builder.bitcast(_vector(builder, items), self.address.type.pointee))
+def _common_type(*kinds: Any) -> Any:
+    """The widest vector's type, or else the first scalar's. Floats come before integers, and those before booleans."""
+    for kind in kinds:
+        check_value("operand", kind)
+    for family in (types.Float, types.Integer):
+        members = [kind for kind in kinds if isinstance(compute_type(kind), family)]
+        if dtypes := [kind.dtype for kind in members if isinstance(kind, Vector)]:
+            return max(dtypes, key=lambda dtype: dtype.bitwidth)
+        if members:
+            return compute_type(members[0])
+    return types.boolean
 
 
-@intrinsic
-def load(typing_context, array, index):
-    """One element, in the compute type."""
+def _elementwise(operation: Operation, kinds: Sequence[Any], dtypes: Sequence[Any], result: Any) -> Definition:
+    """Each operand is cast to its dtype, and `operation` gives elements of type `result`."""
+    for kind in kinds:
+        check_value("operand", kind)
+    places = [place for place, kind in enumerate(kinds) if isinstance(kind, Vector)]
+    if len({kinds[place].of(result) for place in places}) > 1:
+        raise TypeError(f"got {' and '.join(str(kinds[place]) for place in places)}, wanted vectors of one width")
+    vector = kinds[places[0]].of(result) if places else None
 
-    def generate(context, builder, signature, args):
-        return _Access(context, builder, signature.args, args, 1).read()[0]
+    def emit(code, *values):
+        width = vector.width if vector else 1
+        operands = [elements_of(code, *each, width) for each in zip(values, kinds, dtypes, strict=True)]
+        elements = [operation(code, dtypes[-1], *each) for each in zip(*operands, strict=True)]
+        return vector.build(code, elements, values[places[0]]) if vector else elements[0]
 
-    return _compute_type(array)(array, index), generate
-
-
-@intrinsic
-def store(typing_context, array, index, value):
-    """Write a scalar or a pack, rounded to the array's type. A pack's index must be a multiple of its width."""
-
-    def generate(context, builder, signature, args):
-        _Access(context, builder, signature.args, args, getattr(value, "width", 1)).write(args[2], value)
-
-    return types.none(array, index, value), generate
+    return vector or result, emit
 
 
-@intrinsic
-def load_vector(typing_context, array, index, width):
-    """`width` elements, in the compute type. The width is a constant, and the index a multiple of it."""
-
-    def generate(context, builder, signature, args):
-        return _vector(builder, _Access(context, builder, signature.args, args, width.literal_value).read())
-
-    if isinstance(width, types.IntegerLiteral):
-        return Vector(_compute_type(array), width.literal_value)(array, index, width), generate
+def _compare(code: Code, dtype: Any, left: Any, right: Any, *, how: str) -> Any:
+    if isinstance(dtype, types.Float):
+        return (code.builder.fcmp_unordered if how == "!=" else code.builder.fcmp_ordered)(how, left, right)
+    is_signed = getattr(dtype, "signed", False)
+    return (code.builder.icmp_signed if is_signed else code.builder.icmp_unsigned)(how, left, right)
 
 
-@intrinsic
-def copy_vector(typing_context, target, target_index, source, source_index, width):
-    """Move `width` elements, bit for bit, between arrays of one dtype."""
-
-    def generate(context, builder, signature, args):
-        into = _Access(context, builder, signature.args[:2], args[:2], width.literal_value)
-        into.write_bits(_Access(context, builder, signature.args[2:], args[2:], width.literal_value).read_bits())
-
-    if isinstance(width, types.IntegerLiteral) and target.dtype == source.dtype:
-        return types.none(target, target_index, source, source_index, width), generate
+def _extreme(code: Code, dtype: Any, left: Any, right: Any, *, how: str) -> Any:
+    left_wins = _compare(code, dtype, left, right, how=how)
+    if isinstance(dtype, types.Float):
+        left_wins = code.builder.or_(left_wins, code.builder.fcmp_unordered("uno", left, left))
+    return code.builder.select(left_wins, left, right)
 
 
-@intrinsic
-def cast_like(typing_context, model, value):
-    """A scalar in the compute type of an array, a pack or another scalar."""
-
-    def generate(context, builder, signature, args):
-        return context.cast(builder, args[1], value, signature.return_type)
-
-    return _compute_type(model)(model, value), generate
+def _instruction(code: Code, dtype: Any, left: Any, right: Any, *, name: str) -> Any:
+    return getattr(code.builder, f"f{name}" if isinstance(dtype, types.Float) else name)(left, right)
 
 
-@intrinsic
-def splat(typing_context, value, width):
-    """A pack of `width` copies of a scalar."""
-
-    def generate(context, builder, signature, args):
-        return _vector(builder, [args[0]] * width.literal_value)
-
-    if isinstance(width, types.IntegerLiteral):
-        return Vector(types.unliteral(value), width.literal_value)(value, width), generate
+larger, add = functools.partial(_extreme, how=">"), functools.partial(_instruction, name="add")
 
 
-def _maximum(builder: Any, dtype: Any, left: Any, right: Any) -> Any:
+def _arithmetic(name: str, left: Any, right: Any) -> Definition:
+    dtype, is_bitwise = _common_type(left, right), name in ("and_", "or_")
+    if isinstance(dtype, types.Float) if is_bitwise else name == "div" and not isinstance(dtype, types.Float):
+        raise TypeError(f"got {left} and {right}, wanted {'integers or booleans' if is_bitwise else 'floats'}")
+    dtype = types.int32 if dtype == types.boolean and not is_bitwise else dtype
+    return _elementwise(functools.partial(_instruction, name=name), (left, right), (dtype, dtype), dtype)
+
+
+def _comparison(how: str, left: Any, right: Any) -> Definition:
+    dtype = _common_type(left, right)
+    return _elementwise(functools.partial(_compare, how=how), (left, right), (dtype, dtype), types.boolean)
+
+
+def _mapped(function: Any, *kinds: Any, dtypes: Sequence[Any] = ()) -> Definition:
+    dtypes = dtypes or [types.unliteral(getattr(kind, "dtype", kind)) for kind in kinds]
+    callee, signature = resolve(function, *dtypes)
+    return _elementwise(lambda code, _, *each: code.call(callee, each, dtypes), kinds, dtypes, signature.return_type)
+
+
+def _power(base: Vector, exponent: Any) -> Definition:
+    is_whole = isinstance(exponent, types.Integer)
+    return _mapped(operator.pow, base, exponent, dtypes=(base.dtype, types.int32 if is_whole else base.dtype))
+
+
+def _element(vector: Vector, index: Any) -> Definition:
+    """Unless the compiler can unroll the index to a constant, the vector goes to local memory."""
+    if type(vector) is not Vector:
+        raise TypeError(f"got {vector}, whose elements lie in many threads; wanted a Vector")
+    if not 0 <= getattr(index, "literal_value", 0) < vector.width:
+        raise TypeError(f"index: got {index.literal_value}, wanted 0 to {vector.width - 1}")
+    return vector.dtype, lambda code, value, at: code.builder.extract_element(value, code.cast(at, index, types.int32))
+
+
+def _define_operators() -> None:
+    either = (Vector, Vector), (Vector, types.Number), (types.Number, Vector)
+    for name in ("add", "sub", "mul", "truediv", "and_", "or_"):
+        for spelling in (name, f"i{name.rstrip('_')}"):
+            extend(getattr(operator, spelling), functools.partial(_arithmetic, name.removeprefix("true")), *either)
+    for name, how in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
+        extend(getattr(operator, name), functools.partial(_comparison, how), *either)
+    names = "exp", "expm1", "log", "log1p", "log2", "sqrt", "sin", "cos", "tanh", "erf", "isnan", "isinf", "isfinite"
+    for function in (operator.neg, operator.invert, abs, *(getattr(math, name) for name in names)):
+        extend(function, functools.partial(_mapped, function), (Vector,))
+    extend(operator.pow, _power, (Vector, types.Number))
+    extend(operator.getitem, _element, (Vector, types.Integer))
+
+
+_define_operators()
+
+
+@builtin
+def cast_like(model, value):
+    """A scalar or a vector in the compute type of `model`: an array, a tile, a fragment, a vector or a scalar."""
+    dtype = compute_type(model)
+    result, emit = _elementwise(lambda code, _, element: element, (value,), (dtype,), dtype)
+    return result, lambda code, _, value: emit(code, value)
+
+
+@builtin
+def splat(value, width):
+    """A vector of `width` copies of a scalar."""
+    result = Vector(_scalar_type(value), constant("width", width))
+    return result, lambda code, scalar, _: result.build(code, [scalar] * result.width)
+
+
+@builtin
+def make_vector(*values):
+    """A vector of these scalars."""
+    for value in values:
+        _scalar_type(value)
+    result = Vector(_common_type(*values), len(values))
+
+    def emit(code, *scalars):
+        return result.build(code, [code.cast(*each, result.dtype) for each in zip(scalars, values, strict=True)])
+
+    return result, emit
+
+
+def _scalar_type(value: Any) -> Any:
+    if not isinstance(value, types.Float | types.Integer | types.Boolean):
+        raise TypeError(f"value: got {value}, wanted a scalar")
+    return types.unliteral(value)
+
+
+@builtin
+def maximum(left, right):
+    """The larger of two scalars or vectors. A NaN wins."""
+    dtype = _common_type(left, right)
+    return _elementwise(larger, (left, right), (dtype, dtype), dtype)
+
+
+@builtin
+def minimum(left, right):
+    """The smaller of two scalars or vectors. A NaN wins."""
+    dtype = _common_type(left, right)
+    return _elementwise(functools.partial(_extreme, how="<"), (left, right), (dtype, dtype), dtype)
+
+
+@builtin
+def where(condition, chosen, other):
+    """`chosen if condition else other`, element by element, without a branch."""
+    dtype, kinds = _common_type(chosen, other), (condition, chosen, other)
+    return _elementwise(lambda code, _, *each: code.builder.select(*each), kinds, (types.boolean, dtype, dtype), dtype)
+
+
+def _on_floats(operation: Operation, *kinds: Any) -> Definition:
+    dtype = _common_type(*kinds)
     if not isinstance(dtype, types.Float):
-        compare = builder.icmp_signed if getattr(dtype, "signed", False) else builder.icmp_unsigned
-        return builder.select(compare(">", left, right), left, right)
-    left_wins = builder.or_(builder.fcmp_ordered(">", left, right), builder.fcmp_unordered("uno", left, left))
-    return builder.select(left_wins, left, right)
+        raise TypeError(f"got {' and '.join(map(str, kinds))}, wanted floats")
+    return _elementwise(operation, kinds, [dtype] * len(kinds), dtype)
 
 
-def _arithmetic(on_floats: str, on_integers: str) -> Callable[..., Any]:
-    def emit(builder: Any, dtype: Any, left: Any, right: Any) -> Any:
-        if isinstance(dtype, types.Float):
-            return getattr(builder, on_floats)(left, right)
-        return getattr(builder, on_integers)(left, right)
+@builtin
+def rsqrt(value):
+    """1 / sqrt(value), as CUDA's `rsqrtf` and `rsqrt`."""
 
-    return emit
+    def operation(code, dtype, element):
+        return code.call(libdevice.rsqrtf if dtype == types.float32 else libdevice.rsqrt, [element], [dtype])
 
-
-def _elementwise(emit: Callable[..., Any]) -> Any:
-    @intrinsic
-    def combine(typing_context, left, right):
-        result = right if isinstance(right, Vector) and not isinstance(left, Vector) else types.unliteral(left)
-        dtype, width = _compute_type(result), getattr(result, "width", 1)
-
-        def generate(context, builder, signature, args):
-            sides = [_operand(context, builder, *side, dtype, width) for side in zip(args, signature.args, strict=True)]
-            items = [emit(builder, dtype, *pair) for pair in zip(*sides, strict=True)]
-            return _vector(builder, items) if isinstance(result, Vector) else items[0]
-
-        if getattr(right, "width", width) == width:
-            return result(left, right), generate
-
-    return combine
+    return _on_floats(operation, value)
 
 
-def _reduction(emit: Callable[..., Any]) -> Any:
-    @intrinsic
-    def reduce(typing_context, pack):
-        def generate(context, builder, signature, args):
-            items = _items(builder, args[0])
-            while len(items) > 1:
-                items = [*items[2:], emit(builder, pack.dtype, *items[:2])]
-            return items[0]
+@builtin
+def fast_exp(value):
+    """e ** value. In float32 it is CUDA's `__expf`: a multiplication and one instruction, with subnormals flushed."""
 
-        return pack.dtype(pack), generate
+    def operation(code, dtype, element):
+        if dtype != types.float32:
+            return code.call(math.exp, [element], [dtype])
+        power = code.builder.fmul(element, element.type(math.log2(math.e)))
+        return ptx.emit(code.builder, "ex2.approx.ftz.f32 $0, $1;", [element.type], [power])
 
-    return reduce
-
-
-maximum = _elementwise(_maximum)
-"""The larger of two scalars or packs, in the type of the first. A NaN wins."""
-vector_sum = _reduction(_arithmetic("fadd", "add"))
-vector_max = _reduction(_maximum)
+    return _on_floats(operation, value)
 
 
-def _define_operator(name: str, emit: Callable[..., Any]) -> None:
-    combine = _elementwise(emit)
+@builtin
+def mul_rn(left, right):
+    """left * right, rounded on its own as by CUDA's `__fmul_rn`: never fused with a later addition."""
 
-    def choose(left, right):
-        if isinstance(left, Vector) or isinstance(right, Vector):
-            return lambda left, right: combine(left, right)
+    def operation(code, dtype, *factors):
+        return ptx.emit(code.builder, f"mul.rn.f{dtype.bitwidth} $0, $1, $2;", [factors[0].type], factors)
 
-    for spelling in (name, f"i{name}"):
-        overload(getattr(operator, spelling), target="cuda")(choose)
-
-
-_define_operator("add", _arithmetic("fadd", "add"))
-_define_operator("sub", _arithmetic("fsub", "sub"))
-_define_operator("mul", _arithmetic("fmul", "mul"))
-_define_operator("truediv", _arithmetic("fdiv", "sdiv"))
+    return _on_floats(operation, left, right)
 
 
-@intrinsic
-def _extract(typing_context, pack, index):
-    """One element. Unless the compiler can unroll the index to a constant, the pack goes to local memory."""
-
-    def generate(context, builder, signature, args):
-        return builder.extract_element(*args)
-
-    return pack.dtype(pack, types.int32), generate
-
-
-@overload(operator.getitem, target="cuda")
-def _getitem(vector, index):
-    if isinstance(vector, Vector) and isinstance(index, types.Integer):
-        return lambda vector, index: _extract(vector, index)
+@builtin
+def map_vector(function, *vectors):
+    """Apply a function of scalars, such as a device function, to the elements of vectors. Scalars pass as they are."""
+    if len(vectors) == 1 and isinstance(vectors[0], types.BaseTuple):
+        result, emit = _mapped(function, *vectors[0])
+        fields = range(len(vectors[0]))
+        return result, lambda code, _, group: emit(code, *(code.builder.extract_value(group, at) for at in fields))
+    result, emit = _mapped(function, *vectors)
+    return result, lambda code, _, *values: emit(code, *values)
 
 
-@intrinsic
-def with_item(typing_context, pack, index, value):
-    """The pack with one element replaced."""
-
-    def generate(context, builder, signature, args):
-        return builder.insert_element(args[0], args[2], args[1])
-
-    return pack(pack, types.int32, pack.dtype), generate
+def _check_vector(vector: Any) -> None:
+    if type(vector) is not Vector:
+        raise TypeError(f"vector: got {vector}, wanted a Vector")
 
 
-@intrinsic
-def mask_vector(typing_context, bits, pack):
-    """Element i of the pack where bit i is set, and zero elsewhere, even in place of a NaN."""
+@builtin
+def mask_vector(bits, vector):
+    """Element i where bit i is set, and zero elsewhere, even in place of a NaN."""
+    _check_vector(vector)
 
-    def generate(context, builder, signature, args):
-        def kept(index: int, value: Any) -> Any:
-            is_set = builder.icmp_unsigned("!=", builder.and_(args[0], _I32(1 << index)), _I32(0))
-            return builder.select(is_set, value, value.type(0))
+    def emit(code, mask, value):
+        builder, mask = code.builder, code.cast(mask, bits, types.uint32)
+        is_set = (builder.icmp_unsigned("!=", builder.and_(mask, I32(1 << bit)), I32(0)) for bit in range(vector.width))
+        return pack(builder, [builder.select(next(is_set), each, each.type(0)) for each in unpack(builder, value)])
 
-        return _vector(builder, [kept(*each) for each in enumerate(_items(builder, args[1]))])
-
-    return pack(types.uint32, pack), generate
-
-
-@intrinsic
-def map_vector(typing_context, function, *packs):
-    """Apply a function of scalars, such as `math.exp` or a device function, to the elements of one or more packs."""
-    kinds = tuple(packs[0]) if isinstance(packs[0], types.BaseTuple) else packs
-    call = typing_context.resolve_function_type(function, tuple(pack.dtype for pack in kinds), {})
-
-    def generate(context, builder, signature, args):
-        apply = context.get_function(function, call)
-        columns = [_items(builder, builder.extract_value(args[1], index)) for index in range(len(kinds))]
-        return _vector(builder, [apply(builder, list(row)) for row in zip(*columns, strict=True)])
-
-    return Vector(call.return_type, kinds[0].width)(function, types.StarArgTuple.from_types(kinds)), generate
+    return vector, emit
 
 
-@intrinsic
-def load_master(typing_context, array, exact, index, width):
-    """A pack of the 16-bit `array` from its float32 copy `exact`, but from `array` where that was written since."""
+def reduce_tree(code: Code, operation: Operation, dtype: Any, elements: list[Any]) -> Any:
+    while len(elements) > 1:
+        elements = [*elements[2:], operation(code, dtype, *elements[:2])]
+    return elements[0]
 
-    def generate(context, builder, signature, args):
-        is_bfloat = array.dtype == types.uint16
-        stored, precise = (
-            _Access(context, builder, (kind, index), (value, args[2]), width.literal_value).read()
-            for kind, value in ((array, args[0]), (exact, args[1]))
-        )
 
-        def choose(narrow: Any, wide: Any) -> Any:
-            rounded = widen_half(builder, narrow_half(builder, wide, is_bfloat), is_bfloat)
-            return builder.select(builder.fcmp_ordered("==", rounded, narrow), wide, narrow)
+def _reduction(operation: Operation, vector: Any, dtype: Any) -> Definition:
+    _check_vector(vector)
+    return dtype, lambda code, value: reduce_tree(code, operation, dtype, elements_of(code, value, vector, dtype, 0))
 
-        return _vector(builder, list(map(choose, stored, precise)))
 
-    if isinstance(width, types.IntegerLiteral):
-        return Vector(types.float32, width.literal_value)(array, exact, index, width), generate
+@builtin
+def vector_sum(vector):
+    """The sum of a vector's elements, as a tree. Booleans are counted."""
+    dtype = compute_type(vector)
+    return _reduction(add, vector, types.int32 if dtype == types.boolean else dtype)
+
+
+@builtin
+def vector_max(vector):
+    """The largest of a vector's elements. A NaN wins."""
+    return _reduction(larger, vector, compute_type(vector))

@@ -8,14 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from toolkit.dtypes import compute_dtype
 from toolkit.jit.target import Target
-from toolkit.kernel import THREADS, WARP_SIZE, blocks_for, vector_width
-from toolkit.kernel.fragments import QUAD, TENSOR_CORES, accumulator_for, multiplier_for
-from toolkit.kernel.tiles import row_pitch, shared_memory_budget, with_whole_chunks
-from toolkit.ops.attention.cuda_backward import TERMS, key_value_kernel, query_kernel, terms_kernel
-from toolkit.ops.attention.cuda_forward import forward_kernel
-from toolkit.ops.attention.cuda_scores import Problem, Tiling
-from toolkit.philox import threshold
+from toolkit.kernel import THREADS, WARP_SIZE, blocks_for, dropout_threshold, has_tensor_cores, pad_rows, vector_width
+from toolkit.ops.attention.cuda_backward import (
+    TERMS,
+    key_value_kernel,
+    key_value_storage,
+    query_kernel,
+    query_storage,
+    terms_kernel,
+)
+from toolkit.ops.attention.cuda_forward import forward_kernel, forward_storage
+from toolkit.ops.attention.cuda_scores import QUAD, Problem, Tiling
 
 # For each compiled head size: a warp's rows and the rows streamed in a step, forward and then backward, and the columns
 # of dK and dV in a block. They are as large as the assembler can keep in registers. Dropout holds a fragment's bits in
@@ -35,31 +40,29 @@ _FLOAT64 = {
     128: ((8, 16), (8, 16), 64),
     256: ((8, 8), (8, 8), 64),
 }
+MAX_SHARED_BYTES = 113 * 1024
+"""For a block: on sm_90, little enough for two blocks per multiprocessor."""
 
 
-def shared_bytes(tiling: Tiling, dtype: np.dtype, on_tensor_cores: bool, is_backward: bool) -> int:
-    size, warps, warp_rows, step, _ = tiling
-    kept_rows, accumulator_bytes = warps * warp_rows, np.dtype(accumulator_for(dtype)).itemsize
-    operands = ((2 if is_backward else 1) * kept_rows + 4 * step) * row_pitch(size, dtype.itemsize)
-    terms = max(kept_rows, 2 * step) * row_pitch(TERMS, accumulator_bytes) if is_backward else 0
-    staging = 0 if on_tensor_cores else kept_rows * row_pitch(step, accumulator_bytes)
-    return operands + terms + staging
+def shared_memory_budget(target: Target) -> int:
+    return min(target.limits.shared_bytes_per_block, MAX_SHARED_BYTES)
 
 
 def choose_tiling(dtype: np.dtype, size: int, target: Target, is_backward: bool, is_plain: bool) -> tuple[Tiling, int]:
     """The largest tiling that fits the card, and its bytes of shared memory."""
-    on_tensor_cores = multiplier_for(dtype, target.compute_capability) is TENSOR_CORES
+    on_tensor_cores = has_tensor_cores(dtype, target.compute_capability)
     if on_tensor_cores:
-        table, least_step = _PLAIN_ON_SM_90 if is_plain and target.architecture == "sm_90" else _TENSOR_CORES, 16
+        table, min_step = _PLAIN_ON_SM_90 if is_plain and target.architecture == "sm_90" else _TENSOR_CORES, 16
     else:
-        table, least_step = _FLOAT64 if dtype.itemsize == 8 else _FLOAT32, 8
+        table, min_step = _FLOAT64 if dtype.itemsize == 8 else _FLOAT32, 8
     compiled_size = max(1 << (size - 1).bit_length(), min(table))
     forward_rows, backward_rows, columns = table[compiled_size]
-    warp_rows, most_step = backward_rows if is_backward else forward_rows
+    warp_rows, max_step = backward_rows if is_backward else forward_rows
+    storages = (query_storage, key_value_storage) if is_backward else (forward_storage,)
     for warps in (4, 2, 1):
-        for step in (most_step, max(most_step // 2, least_step), least_step):
+        for step in (max_step, max(max_step // 2, min_step), min_step):
             tiling = Tiling(compiled_size, warps, warp_rows, step, columns)
-            needed = shared_bytes(tiling, dtype, on_tensor_cores, is_backward)
+            needed = max(storage(tiling, dtype, on_tensor_cores).nbytes for storage in storages)
             if needed <= shared_memory_budget(target):
                 return tiling, needed
     raise ValueError(
@@ -82,7 +85,7 @@ def _describe(
     keys, kv_heads = k.shape[1], heads if is_packed else k.shape[2]
     first_batch, first_query, first_head, _ = ctx.offset("out")
     _, all_queries, all_heads, _ = ctx.global_shape("out")
-    number = accumulator_for(out.dtype)
+    number = compute_dtype(out.dtype).type
     return Problem(
         queries=queries,
         keys=keys,
@@ -93,31 +96,32 @@ def _describe(
         causal_offset=keys if causal_offset is None else max(-queries, min(causal_offset + first_query, keys)),
         scale=number(1 / math.sqrt(size)),
         keep_scale=number(keep_scale),
-        drop_below=threshold(dropout_rate),
+        drop_below=dropout_threshold(dropout_rate),
         first_row=(first_batch * all_heads + first_head) * all_queries + first_query,
-        rows_a_batch=all_heads * all_queries,
-        rows_a_head=all_queries,
+        rows_per_batch=all_heads * all_queries,
+        rows_per_head=all_queries,
     )
 
 
 def _launcher(ctx: Any, out: Any, is_backward: bool, is_plain: bool) -> Callable[..., None]:
     """A function that starts a kernel with a block for each tile of `length` rows in each of `heads` heads."""
     batch, _, _, size = out.shape
-    tiling, needed = choose_tiling(out.dtype, size, ctx.target, is_backward, is_plain)
-    multiplier = multiplier_for(out.dtype, ctx.compute_capability)
+    tiling, _ = choose_tiling(out.dtype, size, ctx.target, is_backward, is_plain)
+    on_tensor_cores = has_tensor_cores(out.dtype, ctx.compute_capability)
 
-    def launch(make_kernel: Any, heads: int, length: int, *args: Any) -> None:
+    def launch(make_kernel: Any, make_storage: Any, heads: int, length: int, *args: Any) -> None:
         parts = blocks_for(size, tiling.columns) if make_kernel is key_value_kernel else 1
         grid = (batch * heads * blocks_for(length, tiling.warps * tiling.warp_rows), parts)
-        kernel = make_kernel(multiplier, accumulator_for(out.dtype), tiling)
-        ctx.launch(kernel, grid, tiling.warps * WARP_SIZE, *args, shared_bytes=needed)
+        smem = make_storage(tiling, out.dtype, on_tensor_cores)
+        kernel = make_kernel(smem, tiling, on_tensor_cores)
+        ctx.launch(kernel, grid, tiling.warps * WARP_SIZE, *args, shared_bytes=smem.nbytes)
 
     return launch
 
 
 def _forward(ctx: Any, operands: list[Any], mask: Any, key: Any, out: Any, stats: Any, problem: Problem) -> None:
     launch = _launcher(ctx, out, is_backward=False, is_plain=mask is None and key is None)
-    launch(forward_kernel, problem.heads, problem.queries, *operands, mask, key, out, stats, problem)
+    launch(forward_kernel, forward_storage, problem.heads, problem.queries, *operands, mask, key, out, stats, problem)
 
 
 def _backward(
@@ -140,9 +144,11 @@ def _backward(
     terms = ctx.empty((*stats.shape[:-1], TERMS), stats.dtype)
     row_terms = terms_kernel(vector_width(size, out.dtype))
     ctx.launch(row_terms, blocks_for(out.size // size * QUAD), THREADS, out, out_grad, stats, terms)
-    inputs = (*operands, mask, key, with_whole_chunks(ctx, out_grad), terms)
-    launch(query_kernel, problem.heads, problem.queries, *inputs, grads[0], problem)
-    launch(key_value_kernel, problem.heads // problem.group, problem.keys, *inputs, *grads[1:], problem)
+    inputs = (*operands, mask, key, pad_rows(ctx, out_grad), terms)
+    launch(query_kernel, query_storage, problem.heads, problem.queries, *inputs, grads[0], problem)
+    launch(
+        key_value_kernel, key_value_storage, problem.heads // problem.group, problem.keys, *inputs, *grads[1:], problem
+    )
 
 
 def _as_slots(packed: Any) -> Any:
@@ -151,12 +157,12 @@ def _as_slots(packed: Any) -> Any:
 
 
 def forward(ctx: Any, q: Any, k: Any, v: Any, mask: Any, key: Any, out: Any, stats: Any, **attrs: Any) -> None:
-    operands = [with_whole_chunks(ctx, operand) for operand in (q, k, v)]
+    operands = [pad_rows(ctx, operand) for operand in (q, k, v)]
     _forward(ctx, operands, mask, key, out, stats, _describe(ctx, k, out, False, **attrs))
 
 
 def packed_forward(ctx: Any, qkv: Any, mask: Any, key: Any, out: Any, stats: Any, **attrs: Any) -> None:
-    operands = [with_whole_chunks(ctx, _as_slots(qkv))] * 3
+    operands = [pad_rows(ctx, _as_slots(qkv))] * 3
     _forward(ctx, operands, mask, key, out, stats, _describe(ctx, qkv, out, True, **attrs))
 
 
@@ -173,12 +179,12 @@ def backward(
     *grads: Any,
     **attrs: Any,
 ) -> None:
-    operands = [with_whole_chunks(ctx, operand) for operand in (q, k, v)]
+    operands = [pad_rows(ctx, operand) for operand in (q, k, v)]
     _backward(ctx, operands, mask, key, out, stats, out_grad, list(grads), _describe(ctx, k, out, False, **attrs))
 
 
 def packed_backward(
     ctx: Any, qkv: Any, mask: Any, key: Any, out: Any, stats: Any, out_grad: Any, qkv_grad: Any, **attrs: Any
 ) -> None:
-    operands, grads = [with_whole_chunks(ctx, _as_slots(qkv))] * 3, [_as_slots(qkv_grad)] * 3
+    operands, grads = [pad_rows(ctx, _as_slots(qkv))] * 3, [_as_slots(qkv_grad)] * 3
     _backward(ctx, operands, mask, key, out, stats, out_grad, grads, _describe(ctx, qkv, out, True, **attrs))

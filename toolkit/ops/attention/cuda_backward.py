@@ -3,7 +3,7 @@
     dV = P.T @ dO      dS = P * (dO @ V.T - delta)      dQ = scale * dS @ K      dK = scale * dS.T @ Q
 
 where delta is each row's sum of dO * O. dQ sums over keys while dK and dV sum over queries. One kernel for both would
-need atomics; two kernels that each rebuild P do seven products in place of five, and give the same bits on every run.
+need atomics; two kernels that each rebuild P do seven products in corner of five, and give the same bits on every run.
 """
 
 from __future__ import annotations
@@ -12,75 +12,60 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
+from toolkit.dtypes import compute_dtype
 from toolkit.kernel import (
     WARP_SIZE,
+    Ring,
+    SharedStorage,
+    SharedTile,
     cast_like,
     device_function,
     divmod32,
+    fast_exp,
+    fragment,
+    global_tile,
     load,
+    load_async,
     load_vector,
-    ptx,
+    mma,
+    mma_simt,
+    quad_sum,
     rolled,
     store,
     thread_index,
     unrolled,
     vector_sum,
 )
-from toolkit.kernel.fragments import (
-    QUAD,
-    Multiplier,
-    clear,
-    column_step,
-    fragment_shape,
-    lane_column,
-    lane_row,
-    quad_sum,
-    row_step,
-    scale,
-)
-from toolkit.kernel.tiles import (
-    address_of,
-    bytes_of,
-    end_of,
-    fetch,
-    global_tile,
-    moved,
-    rest_of,
-    shared_elements,
-    shared_start,
-    shared_tile,
-    transposed,
-    window,
-)
 from toolkit.ops.attention.cuda_scores import (
-    Place,
+    QUAD,
+    Corner,
     Tiling,
     draw_kept,
-    exponential,
-    fetch_keys,
     head_of,
     if_kept,
     keys_seen,
+    load_keys,
     locate_block,
     make_scores,
     may_hide,
+    staging_tile,
     this_warp,
-    warp_staging,
     write_rows,
     zero_non_finite,
 )
 
 TERMS = 4
-"""For each query: its largest score, 1 / total, delta, and one unused number that makes a whole chunk of them."""
+"""For each query: its maximum score, 1 / sum, delta, and one unused number that makes 16 bytes of them."""
 
 
 @functools.cache
 def terms_kernel(width: int) -> Any:
     @cuda.jit(lineinfo=True)
     def attention_row_terms(out, out_grad, stats, terms):
-        """Four lanes a row of `out`: gather what the other two kernels need to know about each query."""
+        """Four lanes per row of `out`: gather what the other two kernels need to know about each query."""
         batches, queries, heads, size = out.shape
         row, lane = divmod32(thread_index(), QUAD)
         is_inside = row < batches * queries * heads
@@ -92,10 +77,10 @@ def terms_kernel(width: int) -> Any:
         if is_inside:
             token, head = divmod32(row, heads)
             batch, query = divmod32(token, queries)
-            place = (batch * heads + head) * queries + query
-            largest, total, zero = load(stats, 2 * place), load(stats, 2 * place + 1), cast_like(stats, 0)
-            inverse = zero if total == zero else cast_like(stats, 1) / total
-            store(terms, place * TERMS + lane, largest if lane == 0 else inverse if lane == 1 else delta)
+            index = (batch * heads + head) * queries + query
+            row_max, row_sum, zero = load(stats, 2 * index), load(stats, 2 * index + 1), cast_like(stats, 0)
+            inverse = zero if row_sum == zero else cast_like(stats, 1) / row_sum
+            store(terms, index * TERMS + lane, row_max if lane == 0 else inverse if lane == 1 else delta)
 
     return attention_row_terms
 
@@ -116,109 +101,123 @@ def zero_hidden(grads, scores):
 
 @device_function
 def softmax_backward(scores, grads, kept, terms_tile, problem, by_key):
-    """In place: scores become the probabilities that dropout kept, and dO @ V.T becomes dS."""
+    """In corner: scores become the probabilities that dropout kept, and dO @ V.T becomes dS."""
     for i in unrolled(scores.shape[0]):
         for j in unrolled(scores.shape[1]):
-            corner = address_of(terms_tile, lane_column() if by_key else lane_row(), 0)
-            address = corner + (column_step(j) if by_key else row_step(i)) * terms_tile.row_bytes
-            terms = load_vector(shared_elements(terms_tile.dtype, address), 0, TERMS)
-            largest, inverse, delta = terms[0], terms[1], terms[2]
-            scores[i, j] = exponential(scores[i, j] - largest) * inverse
+            query = scores.lane_column + scores.column_offset(j) if by_key else scores.lane_row + scores.row_offset(i)
+            terms = load_vector(terms_tile.row(query), 0, TERMS)
+            row_max, inverse, delta = terms[0], terms[1], terms[2]
+            scores[i, j] = fast_exp(scores[i, j] - row_max) * inverse
             grads[i, j] = scores[i, j] * (if_kept(grads, i, j, kept) * problem.keep_scale - delta)
             scores[i, j] = if_kept(scores, i, j, kept)
 
 
 @functools.cache
-def query_kernel(multiplier: Multiplier, accumulator: type, tiling: Tiling) -> Any:
-    SIZE, WARPS, WARP_QUERIES, KEYS_A_STEP, _ = tiling
-    THREADS, QUERIES = WARPS * WARP_SIZE, WARPS * WARP_QUERIES
-    SCORES, OUTPUT = fragment_shape(WARP_QUERIES, KEYS_A_STEP), fragment_shape(WARP_QUERIES, SIZE)
-    multiply_tiles, multiply_fragment = multiplier
+def query_storage(tiling: Tiling, dtype: np.dtype, on_tensor_cores: bool) -> SharedStorage:
+    resident, streamed = (
+        SharedTile(rows, tiling.size, dtype) for rows in (tiling.warps * tiling.warp_rows, tiling.step)
+    )
+    return SharedStorage(
+        queries=resident,
+        out_grads=resident,
+        terms=SharedTile(resident.rows, TERMS, compute_dtype(dtype)),
+        ring=Ring(2, streamed, streamed),
+        staging=staging_tile(tiling, dtype, on_tensor_cores),
+    )
 
-    @cuda.jit(lineinfo=True, launch_bounds=(THREADS, 2))
+
+@functools.cache
+def query_kernel(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool) -> Any:
+    SIZE, WARPS, WARP_QUERIES, KEYS_PER_STEP, _ = tiling
+    BLOCK, QUERIES = WARPS * WARP_SIZE, WARPS * WARP_QUERIES
+    multiply_add = mma if on_tensor_cores else mma_simt
+
+    @cuda.jit(lineinfo=True, launch_bounds=(BLOCK, 2))
     def attention_query_grad(q, k, v, mask, random_key, out_grad, terms, q_grad, problem):
         """dQ. As in the forward kernel, a block owns a tile of queries, a warp some rows, and the keys stream past."""
         tiles = (problem.queries + QUERIES - 1) // QUERIES
         batch, head, tile = locate_block(tiles, problem.heads)
         kv_head = divmod32(head, problem.group)[0]
         first_query, warp_row = (tiles - 1 - tile) * QUERIES, this_warp() * WARP_QUERIES
-        steps = (keys_seen(problem, first_query, QUERIES) + KEYS_A_STEP - 1) // KEYS_A_STEP
+        steps = (keys_seen(problem, first_query, QUERIES) + KEYS_PER_STEP - 1) // KEYS_PER_STEP
         warp_keys = keys_seen(problem, first_query + warp_row, WARP_QUERIES)
 
-        query_tile = shared_tile(shared_start(), QUERIES, SIZE, q)
-        grad_tile = shared_tile(end_of(query_tile), QUERIES, SIZE, q)
-        terms_tile = shared_tile(end_of(grad_tile), QUERIES, TERMS, terms)
-        key_tile = shared_tile(end_of(terms_tile), KEYS_A_STEP, SIZE, k)
-        value_tile = shared_tile(end_of(key_tile), KEYS_A_STEP, SIZE, v)
-        stage_bytes = 2 * bytes_of(key_tile)
-        staging = warp_staging(key_tile.address + 2 * stage_bytes, WARP_QUERIES, KEYS_A_STEP, terms)
-        warp_queries = window(query_tile, warp_row, 0, WARP_QUERIES, SIZE)
-        warp_grads = window(grad_tile, warp_row, 0, WARP_QUERIES, SIZE)
-
-        scores, grads = cuda.local.array(SCORES, accumulator), cuda.local.array(SCORES, accumulator)
-        query_grads = cuda.local.array(OUTPUT, accumulator)
-        clear(query_grads)
+        warp_queries = smem.queries.subtile(warp_row, 0, WARP_QUERIES, SIZE)
+        warp_grads = smem.out_grads.subtile(warp_row, 0, WARP_QUERIES, SIZE)
+        warp_terms = smem.terms.subtile(warp_row, 0, WARP_QUERIES, TERMS)
+        query_grads = fragment(WARP_QUERIES, SIZE, q)
 
         if steps > 0:
-            fetch(query_tile, head_of(q, batch, head, first_query), THREADS)
-            fetch(grad_tile, head_of(out_grad, batch, head, first_query), THREADS)
-            fetch(terms_tile, terms_of(terms, problem, batch, head, first_query), THREADS)
-            fetch_keys(key_tile, value_tile, k, v, problem, batch, kv_head, 0, THREADS)
+            load_async(smem.queries, head_of(q, batch, head, first_query), BLOCK)
+            load_async(smem.out_grads, head_of(out_grad, batch, head, first_query), BLOCK)
+            load_async(smem.terms, terms_of(terms, problem, batch, head, first_query), BLOCK)
+            load_keys(smem.ring, k, v, problem, batch, kv_head, 0, BLOCK)
         for step in rolled(steps):
-            ptx.wait_for_copies(0)
-            cuda.syncthreads()
+            smem.ring.wait()
             if step + 1 < steps:
-                fetch_keys(key_tile, value_tile, k, v, problem, batch, kv_head, step + 1, THREADS)
-            place, offset = Place(batch, head, first_query + warp_row, step * KEYS_A_STEP), step % 2 * stage_bytes
-            keys = moved(key_tile, offset)
-            clear(scores)
-            if place.key < warp_keys:
-                multiply_tiles(scores, warp_queries, transposed(keys, True))
-            if may_hide(mask, problem, first_query, place.key + KEYS_A_STEP):
+                load_keys(smem.ring, k, v, problem, batch, kv_head, step + 1, BLOCK)
+            corner = Corner(batch, head, first_query + warp_row, step * KEYS_PER_STEP)
+            keys, values = smem.ring[step]
+            scores = fragment(WARP_QUERIES, KEYS_PER_STEP, q)
+            if corner.key < warp_keys:
+                multiply_add(scores, warp_queries, keys.T)
+            if may_hide(mask, problem, first_query, corner.key + KEYS_PER_STEP):
                 cuda.syncthreads()
-                zero_non_finite(keys, None, THREADS)
-            if place.key < warp_keys:
-                kept = draw_kept(scores, random_key, problem, place, False)
-                make_scores(scores, mask, problem, place, False)
-                clear(grads)
-                multiply_tiles(grads, warp_grads, transposed(moved(value_tile, offset), True))
-                if may_hide(mask, problem, place.query, place.key + KEYS_A_STEP):
+                zero_non_finite(keys, None, BLOCK)
+            if corner.key < warp_keys:
+                kept = draw_kept(scores, random_key, problem, corner, False)
+                make_scores(scores, mask, problem, corner, False)
+                grads = fragment(WARP_QUERIES, KEYS_PER_STEP, q)
+                multiply_add(grads, warp_grads, values.T)
+                if may_hide(mask, problem, corner.query, corner.key + KEYS_PER_STEP):
                     zero_hidden(grads, scores)
-                softmax_backward(scores, grads, kept, rest_of(terms_tile, warp_row, 0), problem, False)
-                multiply_fragment(query_grads, grads, keys, staging)
+                softmax_backward(scores, grads, kept, warp_terms, problem, False)
+                multiply_add(query_grads, grads, keys, smem.staging)
 
-        scale(query_grads, problem.scale)
-        write_rows(head_of(q_grad, batch, head, first_query), query_tile, query_grads, THREADS)
+        query_grads *= problem.scale
+        write_rows(head_of(q_grad, batch, head, first_query), smem.queries, query_grads, BLOCK)
 
     return attention_query_grad
 
 
 @device_function
-def fetch_queries(tiles, q, out_grad, terms, problem, place, offset, threads):
-    """Start copying the queries at `place`, with their gradients and terms, into the stage at `offset`."""
-    query_tile, grad_tile, terms_tile = tiles
-    fetch(moved(query_tile, offset), head_of(q, place.batch, place.head, place.query), threads)
-    fetch(moved(grad_tile, offset), head_of(out_grad, place.batch, place.head, place.query), threads)
-    fetch(moved(terms_tile, offset), terms_of(terms, problem, place.batch, place.head, place.query), threads)
-    ptx.commit_copies()
+def load_queries(ring, step, q, out_grad, terms, problem, corner, threads):
+    """Start copying the queries at `corner`, with their gradients and terms, into a step's stage."""
+    queries, out_grads, terms_tile = ring[step]
+    load_async(queries, head_of(q, corner.batch, corner.head, corner.query), threads)
+    load_async(out_grads, head_of(out_grad, corner.batch, corner.head, corner.query), threads)
+    load_async(terms_tile, terms_of(terms, problem, corner.batch, corner.head, corner.query), threads)
+    ring.commit()
 
 
 @device_function
-def next_place(place, problem, first_query, count):
+def next_corner(corner, problem, first_query, count):
     """The next `count` queries of this head, or the first of the next head."""
-    if place.query + count < problem.queries:
-        return Place(place.batch, place.head, place.query + count, place.key)
-    return Place(place.batch, place.head + 1, first_query, place.key)
+    if corner.query + count < problem.queries:
+        return Corner(corner.batch, corner.head, corner.query + count, corner.key)
+    return Corner(corner.batch, corner.head + 1, first_query, corner.key)
 
 
 @functools.cache
-def key_value_kernel(multiplier: Multiplier, accumulator: type, tiling: Tiling) -> Any:
-    SIZE, WARPS, WARP_KEYS, QUERIES_A_STEP, COLUMNS = tiling
-    THREADS, KEYS = WARPS * WARP_SIZE, WARPS * WARP_KEYS
-    SCORES, OUTPUT = fragment_shape(WARP_KEYS, QUERIES_A_STEP), fragment_shape(WARP_KEYS, COLUMNS)
-    multiply_tiles, multiply_fragment = multiplier
+def key_value_storage(tiling: Tiling, dtype: np.dtype, on_tensor_cores: bool) -> SharedStorage:
+    resident, streamed = (
+        SharedTile(rows, tiling.size, dtype) for rows in (tiling.warps * tiling.warp_rows, tiling.step)
+    )
+    return SharedStorage(
+        keys=resident,
+        values=resident,
+        ring=Ring(2, streamed, streamed, SharedTile(streamed.rows, TERMS, compute_dtype(dtype))),
+        staging=staging_tile(tiling, dtype, on_tensor_cores),
+    )
 
-    @cuda.jit(lineinfo=True, launch_bounds=(THREADS, 2))
+
+@functools.cache
+def key_value_kernel(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool) -> Any:
+    SIZE, WARPS, WARP_KEYS, QUERIES_PER_STEP, COLUMNS = tiling
+    BLOCK, KEYS = WARPS * WARP_SIZE, WARPS * WARP_KEYS
+    multiply_add = mma if on_tensor_cores else mma_simt
+
+    @cuda.jit(lineinfo=True, launch_bounds=(BLOCK, 2))
     def attention_key_value_grad(q, k, v, mask, random_key, out_grad, terms, k_grad, v_grad, problem):
         """dK and dV. A block owns a tile of keys and a warp some of them; the queries of every head that uses them
         stream past. Scores are computed as K @ Q.T, so that P.T and dS.T arise in registers ready to be multiplied.
@@ -230,55 +229,42 @@ def key_value_kernel(multiplier: Multiplier, accumulator: type, tiling: Tiling) 
         column = cuda.blockIdx.y * COLUMNS if COLUMNS < SIZE else 0
         # Queries before `first_query` see none of these keys.
         first_query = min(max(first_key - problem.causal_offset, 0), problem.queries)
-        steps = (problem.queries - first_query + QUERIES_A_STEP - 1) // QUERIES_A_STEP * problem.group
+        steps = (problem.queries - first_query + QUERIES_PER_STEP - 1) // QUERIES_PER_STEP * problem.group
 
-        key_tile = shared_tile(shared_start(), KEYS, SIZE, k)
-        value_tile = shared_tile(end_of(key_tile), KEYS, SIZE, v)
-        query_tile = shared_tile(end_of(value_tile), QUERIES_A_STEP, SIZE, q)
-        grad_tile = shared_tile(end_of(query_tile), QUERIES_A_STEP, SIZE, q)
-        terms_tile = shared_tile(end_of(grad_tile), QUERIES_A_STEP, TERMS, terms)
-        stage_bytes = 2 * bytes_of(query_tile) + bytes_of(terms_tile)
-        staging = warp_staging(query_tile.address + 2 * stage_bytes, WARP_KEYS, QUERIES_A_STEP, terms)
-        warp_keys = window(key_tile, warp_row, 0, WARP_KEYS, SIZE)
-        warp_values = window(value_tile, warp_row, 0, WARP_KEYS, SIZE)
+        warp_keys = smem.keys.subtile(warp_row, 0, WARP_KEYS, SIZE)
+        warp_values = smem.values.subtile(warp_row, 0, WARP_KEYS, SIZE)
+        key_grads, value_grads = fragment(WARP_KEYS, COLUMNS, q), fragment(WARP_KEYS, COLUMNS, q)
 
-        scores, grads = cuda.local.array(SCORES, accumulator), cuda.local.array(SCORES, accumulator)
-        key_grads, value_grads = cuda.local.array(OUTPUT, accumulator), cuda.local.array(OUTPUT, accumulator)
-        clear(key_grads)
-        clear(value_grads)
-
-        streamed = (query_tile, grad_tile, terms_tile)
-        ahead = Place(batch, kv_head * problem.group, first_query, first_key + warp_row)
+        ahead = Corner(batch, kv_head * problem.group, first_query, first_key + warp_row)
         if steps > 0:
-            fetch(key_tile, head_of(k, batch, problem.key_slot + kv_head, first_key), THREADS)
-            fetch(value_tile, head_of(v, batch, problem.value_slot + kv_head, first_key), THREADS)
-            fetch_queries(streamed, q, out_grad, terms, problem, ahead, 0, THREADS)
+            load_async(smem.keys, head_of(k, batch, problem.key_slot + kv_head, first_key), BLOCK)
+            load_async(smem.values, head_of(v, batch, problem.value_slot + kv_head, first_key), BLOCK)
+            load_queries(smem.ring, 0, q, out_grad, terms, problem, ahead, BLOCK)
         for step in rolled(steps):
-            ptx.wait_for_copies(0)
-            cuda.syncthreads()
-            place, offset = ahead, step % 2 * stage_bytes
-            ahead = next_place(place, problem, first_query, QUERIES_A_STEP)
+            smem.ring.wait()
+            corner = ahead
+            ahead = next_corner(corner, problem, first_query, QUERIES_PER_STEP)
             if step + 1 < steps:
-                fetch_queries(streamed, q, out_grad, terms, problem, ahead, stage_bytes - offset, THREADS)
-            if place.key < keys_seen(problem, place.query, QUERIES_A_STEP):
-                queries, out_grads = moved(query_tile, offset), moved(grad_tile, offset)
-                kept = draw_kept(scores, random_key, problem, place, True)
-                clear(scores)
-                multiply_tiles(scores, warp_keys, transposed(queries, True))
-                make_scores(scores, mask, problem, place, True)
-                clear(grads)
-                multiply_tiles(grads, warp_values, transposed(out_grads, True))
-                if may_hide(mask, problem, place.query, place.key + WARP_KEYS):
+                load_queries(smem.ring, step + 1, q, out_grad, terms, problem, ahead, BLOCK)
+            if corner.key < keys_seen(problem, corner.query, QUERIES_PER_STEP):
+                queries, out_grads, terms_tile = smem.ring[step]
+                scores = fragment(WARP_KEYS, QUERIES_PER_STEP, q)
+                kept = draw_kept(scores, random_key, problem, corner, True)
+                multiply_add(scores, warp_keys, queries.T)
+                make_scores(scores, mask, problem, corner, True)
+                grads = fragment(WARP_KEYS, QUERIES_PER_STEP, q)
+                multiply_add(grads, warp_values, out_grads.T)
+                if may_hide(mask, problem, corner.query, corner.key + WARP_KEYS):
                     zero_hidden(grads, scores)
-                softmax_backward(scores, grads, kept, moved(terms_tile, offset), problem, True)
-                multiply_fragment(value_grads, scores, window(out_grads, 0, column, QUERIES_A_STEP, COLUMNS), staging)
-                multiply_fragment(key_grads, grads, window(queries, 0, column, QUERIES_A_STEP, COLUMNS), staging)
+                softmax_backward(scores, grads, kept, terms_tile, problem, True)
+                multiply_add(value_grads, scores, out_grads.subtile(0, column, QUERIES_PER_STEP, COLUMNS), smem.staging)
+                multiply_add(key_grads, grads, queries.subtile(0, column, QUERIES_PER_STEP, COLUMNS), smem.staging)
 
-        scale(key_grads, problem.scale)
-        scale(value_grads, problem.keep_scale)
+        key_grads *= problem.scale
+        value_grads *= problem.keep_scale
         key_target = head_of(k_grad, batch, problem.key_slot + kv_head, first_key)
         value_target = head_of(v_grad, batch, problem.value_slot + kv_head, first_key)
-        write_rows(rest_of(key_target, 0, column), key_tile, key_grads, THREADS)
-        write_rows(rest_of(value_target, 0, column), value_tile, value_grads, THREADS)
+        write_rows(key_target.at(0, column), smem.keys, key_grads, BLOCK)
+        write_rows(value_target.at(0, column), smem.values, value_grads, BLOCK)
 
     return attention_key_value_grad

@@ -1,6 +1,6 @@
 """What the attention kernels share: where a head lies, and how products become scores and probabilities.
 
-A warp's scores are a fragment (see `toolkit.kernel.fragments`). Its rows are queries, except in the kernel for the
+A warp's scores are a fragment (see `tk.kernel.fragment`). Its rows are queries, except in the kernel for the
 gradients of keys and values, which works on the transpose and says so with `by_key`.
 """
 
@@ -9,42 +9,37 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import numpy as np
 from numba import cuda
 from numba.cuda import types
 from numba.cuda.extending import overload
-from numpy import float32, int32, int64, uint32, uint64
+from numpy import int32, int64, uint32, uint64
 
+from toolkit.dtypes import compute_dtype
 from toolkit.kernel import (
     FULL_MASK,
+    SharedTile,
     cast_like,
     device_function,
     divmod32,
     dropout_mask,
+    global_tile,
     lane_index,
     load,
+    load_async,
     load_vector,
-    ptx,
+    mul_rn,
     rolled,
     store,
+    store_fragment,
+    store_tile,
     unrolled,
     vector_sum,
     warp_index,
 )
-from toolkit.kernel.fragments import MMA_RUNS, PATCH, QUAD, column_step, lane_column, lane_row, put, row_step
-from toolkit.kernel.tiles import (
-    address_of,
-    bytes_of,
-    fetch,
-    global_tile,
-    moved,
-    rest_of,
-    shared_elements,
-    shared_tile,
-    window,
-    write_back,
-)
 
-LOG2_E = float32(math.log2(math.e))
+PATCH, QUAD = 8, 4
+"""A fragment is made of 8x8 patches, and four lanes share each row of one."""
 SCANNED = 4
 """The elements that a thread checks at a time for infinities and NaNs."""
 
@@ -64,11 +59,11 @@ class Problem(NamedTuple):
     drop_below: int
     # Dropout addresses a probability by its row in the unsharded [batch, heads, queries, keys] tensor.
     first_row: int
-    rows_a_batch: int
-    rows_a_head: int
+    rows_per_batch: int
+    rows_per_head: int
 
 
-class Place(NamedTuple):
+class Corner(NamedTuple):
     """The corner of a warp's scores."""
 
     batch: int
@@ -109,29 +104,26 @@ def head_of(array, batch, slot, first):
 
 
 @device_function
-def fetch_keys(key_tile, value_tile, k, v, problem, batch, kv_head, step, threads):
+def load_keys(ring, k, v, problem, batch, kv_head, step, threads):
     """Start copying one step's keys and values into the stage whose turn it is."""
-    offset, first = step % 2 * 2 * bytes_of(key_tile), step * key_tile.rows
-    fetch(moved(key_tile, offset), head_of(k, batch, problem.key_slot + kv_head, first), threads)
-    fetch(moved(value_tile, offset), head_of(v, batch, problem.value_slot + kv_head, first), threads)
-    ptx.commit_copies()
+    keys, values = ring[step]
+    load_async(keys, head_of(k, batch, problem.key_slot + kv_head, step * keys.rows), threads)
+    load_async(values, head_of(v, batch, problem.value_slot + kv_head, step * keys.rows), threads)
+    ring.commit()
+
+
+def staging_tile(tiling: Tiling, dtype: np.dtype, on_tensor_cores: bool) -> SharedTile | None:
+    """Where each warp's scores pass through shared memory, to be multiplied without tensor cores."""
+    return None if on_tensor_cores else SharedTile(tiling.warps * tiling.warp_rows, tiling.step, compute_dtype(dtype))
 
 
 @device_function
-def warp_staging(address, rows, columns, like):
-    """This warp's own tile, through which a fragment passes to be multiplied without tensor cores."""
-    tile = shared_tile(address, rows, columns, like)
-    return moved(tile, warp_index() * rows * tile.row_bytes)
-
-
-@device_function
-def write_rows(target, spent_tile, fragment, threads):
+def write_rows(target, spent_tile, acc, threads):
     """Write each warp's rows to global memory in whole lines, by way of a tile that only that warp has been reading."""
-    rows, columns = fragment.shape[0] * PATCH, fragment.shape[1] * QUAD
     cuda.syncwarp()
-    put(rest_of(spent_tile, warp_index() * rows, 0), fragment, MMA_RUNS)
+    store_fragment(spent_tile.subtile(warp_index() * acc.rows, 0, acc.rows, acc.columns), acc)
     cuda.syncthreads()
-    write_back(target, window(spent_tile, 0, 0, spent_tile.rows, columns), threads)
+    store_tile(target, spent_tile.subtile(0, 0, spent_tile.rows, acc.columns), threads)
 
 
 @device_function
@@ -153,26 +145,17 @@ def zero_non_finite(tile, keys, threads):
 
     A tile of values passes each one on to its `keys` as a NaN, which then reaches just the queries that see it.
     """
-    zero = cast_like(shared_elements(tile.dtype, tile.address), 0)
+    zero = cast_like(tile, 0)
     for turn in rolled((tile.rows * tile.columns // SCANNED + threads - 1) // threads):
         row, part = divmod32(turn * threads + cuda.threadIdx.x, tile.columns // SCANNED)
-        run = shared_elements(tile.dtype, address_of(tile, row, part * SCANNED))
+        run = tile.subtile(row, part * SCANNED, 1, SCANNED).row(0)
         if row < tile.rows and vector_sum(load_vector(run, 0, SCANNED) * zero) != zero:
             for column in rolled(SCANNED):
                 if load(run, column) * zero != zero:
                     store(run, column, zero)
                     if keys is not None:
-                        store(shared_elements(keys.dtype, address_of(keys, row, part * SCANNED)), column, math.nan)
+                        store(keys.subtile(row, part * SCANNED, 1, SCANNED).row(0), column, math.nan)
     cuda.syncthreads()
-
-
-def exponential(x):
-    """e ** x. In float32 it is a multiplication and one instruction of the special function unit."""
-
-
-@overload(exponential)
-def _exponential(x):
-    return (lambda x: ptx.exp2(x * LOG2_E)) if x == types.float32 else (lambda x: math.exp(x))
 
 
 def with_mask(score, mask, index):
@@ -203,40 +186,40 @@ def _apply_mask(scores, mask, batch, head, query, key, by_key):
     matrix = min(batch, batches - 1) * heads + min(head, heads - 1)
     for i in unrolled(scores.shape[0]):
         for j in unrolled(scores.shape[1]):
-            later_queries, later_keys = _query_and_key(row_step(i), column_step(j), by_key)
+            later_queries, later_keys = _query_and_key(scores.row_offset(i), scores.column_offset(j), by_key)
             row = matrix * queries + min(int32(query + later_queries), int32(queries - 1))
             index = row * keys + min(int32(key + later_keys), int32(keys - 1))
             scores[i, j] = with_mask(scores[i, j], mask, index)
 
 
 @device_function
-def make_scores(products, mask, problem, place, by_key):
-    """In place: scale the products, apply the mask, and give -inf to what lies in the future or past an edge."""
+def make_scores(products, mask, problem, corner, by_key):
+    """In corner: scale the products, apply the mask, and give -inf to what lies in the future or past an edge."""
     for i in unrolled(products.shape[0]):
         for j in unrolled(products.shape[1]):
             # Fused with the later subtraction, the largest score would not cancel exactly.
-            products[i, j] = ptx.mul_rn(products[i, j], problem.scale)
+            products[i, j] = mul_rn(products[i, j], problem.scale)
 
-    query, key = _query_and_key(lane_row(), lane_column(), by_key)
-    query, key = place.query + query, place.key + key
+    query, key = _query_and_key(products.lane_row, products.lane_column, by_key)
+    query, key = corner.query + query, corner.key + key
     if mask is not None:
-        _apply_mask(products, mask, place.batch, place.head, query, key, by_key)
+        _apply_mask(products, mask, corner.batch, corner.head, query, key, by_key)
 
-    queries, keys = _query_and_key(products.shape[0] * PATCH, products.shape[1] * QUAD, by_key)
-    all_keys_seen = place.key + keys <= min(place.query + problem.causal_offset + 1, problem.keys)
-    if not (all_keys_seen and (not by_key or place.query + queries <= problem.queries)):
+    queries, keys = _query_and_key(products.rows, products.columns, by_key)
+    all_keys_seen = corner.key + keys <= min(corner.query + problem.causal_offset + 1, problem.keys)
+    if not (all_keys_seen and (not by_key or corner.query + queries <= problem.queries)):
         diagonal = int32(query + problem.causal_offset - key)
         # Rows past the edge are never written, so only the columns need checking.
         columns_left = int32(problem.queries - query if by_key else problem.keys - key)
         for i in unrolled(products.shape[0]):
             for j in unrolled(products.shape[1]):
-                later_queries, later_keys = _query_and_key(row_step(i), column_step(j), by_key)
-                seen = (later_keys - later_queries <= diagonal) & (column_step(j) < columns_left)
+                later_queries, later_keys = _query_and_key(products.row_offset(i), products.column_offset(j), by_key)
+                seen = (later_keys - later_queries <= diagonal) & (products.column_offset(j) < columns_left)
                 products[i, j] = products[i, j] if seen else cast_like(products, -math.inf)
 
 
 @device_function
-def draw_kept(scores, random_key, problem, place, by_key):
+def draw_kept(scores, random_key, problem, corner, by_key):
     """Bit `i * columns + j` says whether dropout keeps `scores[i, j]`.
 
     One Philox block covers eight keys of one query, which is a line of an 8x8 patch. So that no block is computed
@@ -245,27 +228,27 @@ def draw_kept(scores, random_key, problem, place, by_key):
     if random_key is None:
         return ~uint64(0)
     across = scores.shape[1] // 2
-    head_row = problem.first_row + place.batch * problem.rows_a_batch + place.head * problem.rows_a_head
+    head_row = problem.first_row + corner.batch * problem.rows_per_batch + corner.head * problem.rows_per_head
     kept = uint64(0)
     for turn in rolled((scores.shape[0] * across + QUAD - 1) // QUAD):
         patch_row, patch_column = divmod32(turn * QUAD + lane_index() % QUAD, across)
         query, key = _query_and_key(patch_row * PATCH, patch_column * PATCH, by_key)
-        row = head_row + place.query + query + lane_row()
-        line = int32(dropout_mask(random_key, row, place.key + key, problem.drop_below))
+        row = head_row + corner.query + query + scores.lane_row
+        line = int32(dropout_mask(random_key, row, corner.key + key, problem.drop_below))
         pairs = 0
         for patch in unrolled(QUAD):
             if by_key:
-                first = cuda.shfl_sync(FULL_MASK, line, int32(lane_column() * QUAD + patch))
-                second = cuda.shfl_sync(FULL_MASK, line, int32((lane_column() + 1) * QUAD + patch))
-                pair = (first >> lane_row() & 1) | (second >> lane_row() & 1) << 1
+                first = cuda.shfl_sync(FULL_MASK, line, int32(scores.lane_column * QUAD + patch))
+                second = cuda.shfl_sync(FULL_MASK, line, int32((scores.lane_column + 1) * QUAD + patch))
+                pair = (first >> scores.lane_row & 1) | (second >> scores.lane_row & 1) << 1
             else:
-                pair = cuda.shfl_sync(FULL_MASK, line, int32(lane_row() * QUAD + patch)) >> lane_column() & 3
+                pair = cuda.shfl_sync(FULL_MASK, line, int32(scores.lane_row * QUAD + patch)) >> scores.lane_column & 3
             pairs |= int64(pair) << 2 * patch
         kept |= uint64(pairs) << uint64(2 * QUAD * turn)
     return kept
 
 
 @device_function
-def if_kept(fragment, i, j, kept):
-    """`fragment[i, j]`, or zero where dropout drops it."""
-    return fragment[i, j] if kept & uint64(1) << uint64(i * fragment.shape[1] + j) else cast_like(fragment, 0)
+def if_kept(values, i, j, kept):
+    """`values[i, j]`, or zero where dropout drops it."""
+    return values[i, j] if kept & uint64(1) << uint64(i * values.shape[1] + j) else cast_like(values, 0)

@@ -8,55 +8,37 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import cuda
 
+from toolkit.dtypes import compute_dtype
 from toolkit.jit.target import Target
 from toolkit.kernel import (
     THREADS,
     WARP_SIZE,
+    Ring,
+    SharedStorage,
+    SharedTile,
     blocks_for,
     device_function,
     divmod32,
-    fragments,
+    fragment,
+    global_tile,
+    has_tensor_cores,
     load,
-    ptx,
+    load_async,
+    mma,
+    mma_simt,
+    pad_rows,
     rolled,
     store,
+    store_fragment,
+    store_tile,
     thread_index,
     unrolled,
     warp_index,
 )
-from toolkit.kernel.fragments import (
-    LONGEST_RUN,
-    MMA_RUNS,
-    QUAD,
-    TENSOR_CORES,
-    Multiplier,
-    Runs,
-    clear,
-    corner_in_runs,
-    fma_in_runs,
-    mma_tiles,
-    put,
-    step_in_runs,
-)
-from toolkit.kernel.tiles import (
-    bytes_of,
-    end_of,
-    fetch,
-    global_tile,
-    moved,
-    rest_of,
-    row_pitch,
-    shared_start,
-    shared_tile,
-    transposed,
-    window,
-    with_whole_chunks,
-    write_back,
-)
 
 BLOCK_THREADS = 4 * WARP_SIZE
-TILE_ROWS_A_GROUP = 8
-LEAST_SPLIT_DEPTH = 512
+TILE_ROWS_PER_GROUP = 8
+MIN_SPLIT_DEPTH = 512
 
 
 class Tiling(NamedTuple):
@@ -76,9 +58,9 @@ def locate_tile(tile_rows, tile_columns):
     operands in the L2 cache.
     """
     batch, tile = divmod32(cuda.blockIdx.x, tile_rows * tile_columns)
-    group, place = divmod32(tile, TILE_ROWS_A_GROUP * tile_columns)
-    first = group * TILE_ROWS_A_GROUP
-    column, row = divmod32(place, min(TILE_ROWS_A_GROUP, tile_rows - first))
+    group, index = divmod32(tile, TILE_ROWS_PER_GROUP * tile_columns)
+    first = group * TILE_ROWS_PER_GROUP
+    column, row = divmod32(index, min(TILE_ROWS_PER_GROUP, tile_rows - first))
     return np.int64(batch), first + row, np.int64(column)
 
 
@@ -89,127 +71,112 @@ def matrix_of(array, index):
 
 
 @device_function
-def fetch_step(a_tile, b_tile, a_rows, b_columns, step, offset):
-    """Start copying one step's slices of a and b into the stage at `offset`."""
-    start = step * a_tile.columns
-    fetch(moved(a_tile, offset), rest_of(a_rows, 0, start), BLOCK_THREADS)
-    fetch(moved(b_tile, offset), rest_of(b_columns, start, 0), BLOCK_THREADS)
+def transposed_matrix_of(array, index):
+    return matrix_of(array, index).T
 
 
 @device_function
-def add_bias(totals, bias, batch, first_column, runs):
-    corner = first_column + corner_in_runs(runs)[1]
-    for j in unrolled(totals.shape[1]):
-        column = min(corner + step_in_runs(j, runs.columns, QUAD), bias.shape[1] - 1)
+def add_bias(acc, bias, batch, first_column):
+    corner = first_column + acc.lane_column
+    for j in unrolled(acc.shape[1]):
+        column = min(corner + acc.column_offset(j), bias.shape[1] - 1)
         value = load(bias, batch * bias.shape[1] + column)
-        for i in unrolled(totals.shape[0]):
-            totals[i, j] += value
-
-
-def stored_shapes(tiling: Tiling, transpose_a: bool, transpose_b: bool) -> tuple[tuple[int, int], tuple[int, int]]:
-    """One step's tiles of a and b. They lie in shared memory the same way round as in global memory."""
-    rows, columns, depth, _ = tiling
-    return (depth, rows) if transpose_a else (rows, depth), (columns, depth) if transpose_b else (depth, columns)
+        for i in unrolled(acc.shape[0]):
+            acc[i, j] += value
 
 
 @functools.cache
-def matmul_kernel(
-    multiplier: Multiplier, accumulator: type, tiling: Tiling, transpose_a: bool, transpose_b: bool
-) -> Any:
+def shared_storage(
+    tiling: Tiling, transposes: tuple[bool, bool], dtype: np.dtype, out_dtype: np.dtype
+) -> SharedStorage:
+    """A step's tiles of a and b lie the same way round as in global memory. The output's tile reuses their bytes."""
+    rows, columns, depth, stages = tiling
+    a = SharedTile(depth, rows, dtype).T if transposes[0] else SharedTile(rows, depth, dtype)
+    b = SharedTile(columns, depth, dtype).T if transposes[1] else SharedTile(depth, columns, dtype)
+    return SharedStorage(ring=Ring(stages, a, b)).union(out=SharedTile(rows, columns, out_dtype))
+
+
+@functools.cache
+def matmul_kernel(smem: SharedStorage, tiling: Tiling, transposes: tuple[bool, bool], on_tensor_cores: bool) -> Any:
     ROWS, COLUMNS, DEPTH, STAGES = tiling
-    A_SHAPE, B_SHAPE = stored_shapes(tiling, transpose_a, transpose_b)
     WARP_ROWS, WARP_COLUMNS = ROWS // 2, COLUMNS // 2
-    FRAGMENT = fragments.fragment_shape(WARP_ROWS, WARP_COLUMNS)
-    IN_FLIGHT = STAGES - 2
-    ON_TENSOR_CORES = multiplier is TENSOR_CORES
+    multiply_add = mma if on_tensor_cores else mma_simt
     # An operand whose depth runs down its tile comes in wide loads only if a lane's rows or columns are neighbours.
-    WIDE_RUNS = Runs(LONGEST_RUN if transpose_a else 1, 2 if transpose_b else LONGEST_RUN)
-    RUNS = MMA_RUNS if ON_TENSOR_CORES else WIDE_RUNS
+    ROW_RUN, COLUMN_RUN = (1, 2) if on_tensor_cores else (4 if transposes[0] else 1, 2 if transposes[1] else 4)
+    a_matrix, b_matrix = (transposed_matrix_of if is_transposed else matrix_of for is_transposed in transposes)
+
+    @device_function
+    def load_step(a_rows, b_columns, step):
+        a_tile, b_tile = smem.ring[step]
+        load_async(a_tile, a_rows.at(0, step * DEPTH), BLOCK_THREADS)
+        load_async(b_tile, b_columns.at(step * DEPTH, 0), BLOCK_THREADS)
 
     @cuda.jit(lineinfo=True, launch_bounds=(BLOCK_THREADS, 2))
-    def matmul(a, b, bias, out, depth, steps_a_split):
+    def matmul(a, b, bias, out, depth, steps_per_split):
         """out = a @ b + bias. A block owns a tile of `out`, a warp a quarter of that, and a thread a fragment.
 
-        The block walks the depth. While it multiplies one step's tiles, those of later steps are on their way into
-        a ring of stages in shared memory. Where the grid's y axis splits the depth, each split has its own output.
+        The block steps through the depth. While it multiplies one step's tiles, those of later steps are on their way
+        into a ring of stages in shared memory. Where the grid's y axis splits the depth, each split has its own output.
         """
         _, rows, columns = out.shape
         batch, tile_row, tile_column = locate_tile((rows + ROWS - 1) // ROWS, (columns + COLUMNS - 1) // COLUMNS)
         row, column, split = tile_row * ROWS, tile_column * COLUMNS, cuda.blockIdx.y
-        start = split * steps_a_split * DEPTH
-        steps = np.int32(min(steps_a_split, (depth - start + DEPTH - 1) // DEPTH))
-        a_rows = rest_of(transposed(matrix_of(a, batch), transpose_a), row, start)
-        b_columns = rest_of(transposed(matrix_of(b, batch), transpose_b), start, column)
-
-        a_tile = transposed(shared_tile(shared_start(), A_SHAPE[0], A_SHAPE[1], a), transpose_a)
-        b_tile = transposed(shared_tile(end_of(a_tile), B_SHAPE[0], B_SHAPE[1], b), transpose_b)
-        stage_bytes = bytes_of(a_tile) + bytes_of(b_tile)
+        start = split * steps_per_split * DEPTH
+        steps = np.int32(min(steps_per_split, (depth - start + DEPTH - 1) // DEPTH))
+        a_rows, b_columns = a_matrix(a, batch).at(row, start), b_matrix(b, batch).at(start, column)
         warp_row, warp_column = warp_index() // 2 * WARP_ROWS, warp_index() % 2 * WARP_COLUMNS
-        left = window(a_tile, warp_row, 0, WARP_ROWS, DEPTH)
-        right = window(b_tile, 0, warp_column, DEPTH, WARP_COLUMNS)
-        totals = cuda.local.array(FRAGMENT, accumulator)
-        clear(totals)
+        acc = fragment(WARP_ROWS, WARP_COLUMNS, a, ROW_RUN, COLUMN_RUN)
 
         for step in rolled(STAGES - 1):
             if step < steps:
-                fetch_step(a_tile, b_tile, a_rows, b_columns, step, step * stage_bytes)
-            ptx.commit_copies()
+                load_step(a_rows, b_columns, step)
+            smem.ring.commit()
 
         for step in rolled(steps):
-            # Past this barrier the step's tiles have arrived, and every warp is done with the stage before.
-            ptx.wait_for_copies(IN_FLIGHT)
-            cuda.syncthreads()
-            ahead = step + STAGES - 1
-            if ahead < steps:
-                fetch_step(a_tile, b_tile, a_rows, b_columns, ahead, divmod32(ahead, STAGES)[1] * stage_bytes)
-            ptx.commit_copies()
-            offset = divmod32(step, STAGES)[1] * stage_bytes
-            if ON_TENSOR_CORES:
-                mma_tiles(totals, moved(left, offset), moved(right, offset))
-            else:
-                fma_in_runs(totals, moved(left, offset), moved(right, offset), RUNS)
+            smem.ring.wait()
+            if step + STAGES - 1 < steps:
+                load_step(a_rows, b_columns, step + STAGES - 1)
+            smem.ring.commit()
+            a_tile, b_tile = smem.ring[step]
+            warp_a = a_tile.subtile(warp_row, 0, WARP_ROWS, DEPTH)
+            multiply_add(acc, warp_a, b_tile.subtile(0, warp_column, DEPTH, WARP_COLUMNS))
 
         if bias.size > 0 and split == 0:
-            add_bias(totals, bias, batch, column + warp_column, RUNS)
+            add_bias(acc, bias, batch, column + warp_column)
 
         # Fragments are scattered, so the tile is put together in shared memory and leaves in whole lines.
-        result = shared_tile(shared_start(), ROWS, COLUMNS, out)
         cuda.syncthreads()
-        put(rest_of(result, warp_row, warp_column), totals, RUNS)
+        store_fragment(smem.out.subtile(warp_row, warp_column, WARP_ROWS, WARP_COLUMNS), acc)
         cuda.syncthreads()
-        write_back(rest_of(matrix_of(out, split * a.shape[0] + batch), row, column), result, BLOCK_THREADS)
+        store_tile(matrix_of(out, split * a.shape[0] + batch).at(row, column), smem.out, BLOCK_THREADS)
 
     return matmul
 
 
 @cuda.jit(lineinfo=True)
 def add_splits(out, partials):
-    """One thread an element. It adds the splits in order, so unlike atomics it gives the same bits every time."""
+    """One thread per element. It adds the splits in order, so unlike atomics it gives the same bits every time."""
     element = thread_index()
     if element < out.size:
-        total = load(partials, element)
+        acc = load(partials, element)
         for split in range(1, partials.shape[0]):
-            total += load(partials, split * out.size + element)
-        store(out, element, total)
-
-
-def shared_bytes(tiling: Tiling, transposes: tuple[bool, bool], dtype: np.dtype, out_dtype: np.dtype) -> int:
-    stage = sum(rows * row_pitch(columns, dtype.itemsize) for rows, columns in stored_shapes(tiling, *transposes))
-    return max(tiling.stages * stage, tiling.rows * row_pitch(tiling.columns, out_dtype.itemsize))
+            acc += load(partials, split * out.size + element)
+        store(out, element, acc)
 
 
 def count_blocks(tiling: Tiling, target: Target, shape: tuple[int, ...], depth: int) -> tuple[int, int]:
     """The output's tiles, and the splits of the depth that it takes to give each multiprocessor two blocks."""
     batch, rows, columns = shape
     tiles = batch * blocks_for(rows, tiling.rows) * blocks_for(columns, tiling.columns)
-    return tiles, max(1, min(2 * target.multiprocessors // tiles, depth // LEAST_SPLIT_DEPTH))
+    return tiles, max(1, min(2 * target.multiprocessors // tiles, depth // MIN_SPLIT_DEPTH))
 
 
 def choose_tiling(dtype: np.dtype, target: Target, shape: tuple[int, ...], depth: int) -> Tiling:
     """Large tiles do more arithmetic for each byte loaded. Small ones keep the card busy on small outputs."""
-    if fragments.multiplier_for(dtype, target.compute_capability) is TENSOR_CORES:
+    if has_tensor_cores(dtype, target.compute_capability):
         large, small = Tiling(128, 128, 64, 3), Tiling(64, 64, 64, 3)
-        if target.limits.blocks_by_shared(shared_bytes(large, (False, True), dtype, dtype)) < 2:  # the widest layout
+        widest = shared_storage(large, (False, True), dtype, dtype)
+        if target.limits.blocks_by_shared(widest.nbytes) < 2:
             large = large._replace(stages=2)
     elif dtype.itemsize == 8:
         return Tiling(64, 64, 16, 2)
@@ -225,25 +192,24 @@ def gemm(ctx: Any, a: Any, b: Any, bias: Any, out: Any, transpose_a: bool, trans
         return
     depth = a.shape[1 if transpose_a else 2]
     transposes = bool(transpose_a), bool(transpose_b)
-    accumulator = fragments.accumulator_for(out.dtype)
     tiling = choose_tiling(out.dtype, ctx.target, out.shape, depth)
     tiles, splits = count_blocks(tiling, ctx.target, out.shape, depth)
-    steps_a_split = max(1, blocks_for(depth, splits * tiling.depth))
-    splits = max(1, blocks_for(depth, steps_a_split * tiling.depth))
-    partials = out if splits == 1 else ctx.empty((splits * out.shape[0], *out.shape[1:]), np.dtype(accumulator))
+    steps_per_split = max(1, blocks_for(depth, splits * tiling.depth))
+    splits = max(1, blocks_for(depth, steps_per_split * tiling.depth))
+    partials = out if splits == 1 else ctx.empty((splits * out.shape[0], *out.shape[1:]), compute_dtype(out.dtype))
 
-    multiplier = fragments.multiplier_for(out.dtype, ctx.compute_capability)
+    smem = shared_storage(tiling, transposes, out.dtype, partials.dtype)
     ctx.launch(
-        matmul_kernel(multiplier, accumulator, tiling, *transposes),
+        matmul_kernel(smem, tiling, transposes, has_tensor_cores(out.dtype, ctx.compute_capability)),
         (tiles, splits),
         BLOCK_THREADS,
-        with_whole_chunks(ctx, a),
-        with_whole_chunks(ctx, b),
+        pad_rows(ctx, a),
+        pad_rows(ctx, b),
         ctx.empty((0, 0), out.dtype) if bias is None else bias,  # None would compile the kernel a second time
         partials,
         depth,
-        steps_a_split,
-        shared_bytes=shared_bytes(tiling, transposes, out.dtype, partials.dtype),
+        steps_per_split,
+        shared_bytes=smem.nbytes,
     )
     if splits > 1:
         ctx.launch(add_splits, blocks_for(out.size), THREADS, out.reshape(-1), partials.reshape(splits, -1))

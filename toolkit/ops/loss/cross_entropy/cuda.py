@@ -17,6 +17,7 @@ from toolkit.devices.arrays import flat
 from toolkit.dtypes import compute_dtype
 from toolkit.kernel import (
     THREADS,
+    VECTOR_BYTES,
     WARP_SIZE,
     block_max,
     block_sum,
@@ -31,7 +32,6 @@ from toolkit.kernel import (
     vector_max,
     vector_sum,
 )
-from toolkit.kernel.vectors import ACCESS_BYTES
 from toolkit.ops.loss.cross_entropy.op import BAD_LABEL
 
 NARROW_ROW = 2048  # up to here, one warp is enough for a row
@@ -58,7 +58,6 @@ def _forward_kernel(width: int, compute: Any) -> Any:
         logits, labels, shift, total, picked, counted, largest, errors, columns, first_class, classes, ignore_index
     ):
         """Each thread keeps a running maximum and a sum of exponentials below it, so the row is read once."""
-        meeting = cuda.shared.array(WARP_SIZE, compute)
         row = uint32(cuda.blockIdx.x)
         first, label = uint32(row * columns), int64(load(labels, row))
         is_counted = label != ignore_index and 0 <= label < classes
@@ -77,8 +76,8 @@ def _forward_kernel(width: int, compute: Any) -> Any:
                 new_top = maximum(top, vector_max(scores))
                 own_total = own_total * math.exp(top - new_top) + vector_sum(map_vector(math.exp, scores - new_top))
                 top, index = new_top, uint32(index + cuda.blockDim.x * width)
-            own_top, top = top, block_max(top, meeting)
-            row_total = block_sum(own_total * math.exp(own_top - top), meeting)
+            own_top, top = top, block_max(top)
+            row_total = block_sum(own_total * math.exp(own_top - top))
 
         if cuda.threadIdx.x == 0:
             if not is_counted and label != ignore_index:
@@ -125,7 +124,7 @@ def _backward_kernel(width: int, compute: Any) -> Any:
 
 def _launch(ctx: Context, kernel_for: Any, logits: Any, labels: Any, *others: Any, ignore_index: int) -> None:
     columns = logits.shape[-1]
-    kernel = kernel_for(ACCESS_BYTES // logits.dtype.itemsize, compute_dtype(logits.dtype).type)
+    kernel = kernel_for(VECTOR_BYTES // logits.dtype.itemsize, compute_dtype(logits.dtype).type)
     settings = (columns, ctx.offset("logits")[-1], ctx.global_shape("logits")[-1], int(ignore_index))
     ctx.launch(
         kernel, labels.size, WARP_SIZE if columns <= NARROW_ROW else THREADS, *flat(logits, labels, *others), *settings

@@ -12,11 +12,10 @@ from numpy import int64, uint32
 from toolkit.core.context import Context
 from toolkit.devices.arrays import flat
 from toolkit.kernel import (
-    WARP_SIZE,
     RowLayout,
-    blocks_for,
     device_function,
     dropout_mask,
+    dropout_threshold,
     load,
     load_vector,
     mask_vector,
@@ -26,9 +25,9 @@ from toolkit.kernel import (
     strided_offset,
 )
 from toolkit.ops.dropout.rows import global_rows
-from toolkit.ops.norm.layer_norm import cuda_steps as steps
-from toolkit.ops.norm.layer_norm.cuda_steps import inverse_deviation
-from toolkit.philox import threshold
+from toolkit.ops.norm import cuda_rows
+from toolkit.ops.norm.cuda_rows import add_to, clear, parameter, read_row, stage, write_row, write_sums
+from toolkit.ops.norm.layer_norm.cuda import backward_sums, centre, inverse_std, write_normalised
 
 
 @device_function
@@ -46,146 +45,135 @@ def _global_row(row, dropping):
 
 
 @device_function
-def _drop(pack, own_key, global_row, column, dropping):
-    _, _, first_column, limit, keep_scale = dropping
+def _drop(vector, own_key, global_row, column, dropping):
+    _, _, first_column, threshold, keep_scale = dropping
     has_key, key = own_key
     if not has_key:
-        return pack * keep_scale
-    return mask_vector(dropout_mask(key, global_row, first_column + column, limit), pack * keep_scale)
+        return vector * keep_scale
+    return mask_vector(dropout_mask(key, global_row, first_column + column, threshold), vector * keep_scale)
 
 
 @functools.cache
-def _forward_kernel(teams: RowLayout, has_norm: bool) -> Any:
-    width, slots, held, staged, compute = teams.width, teams.slots, teams.held, teams.staged, teams.compute
-    loop, locate, rows_of_team = teams.loop, teams.locate, teams.rows_of_team
-    stage, parameter, write_row = teams.stage, teams.parameter, teams.write_row
-    centre, write_normalised = steps.centring(teams), steps.normalising(teams)
+def _forward_kernel(layout: RowLayout, has_norm: bool) -> Any:
+    HELD, STAGED, compute = layout.held, cuda_rows.staged_length(layout), layout.compute
 
-    @cuda.jit(launch_bounds=teams.launch_bounds(128 if has_norm else 112))  # limits found by assembling every layout
+    @cuda.jit(launch_bounds=layout.launch_bounds(128 if has_norm else 112))  # limits found by assembling every layout
     def bias_dropout_residual(x, bias, residual, key, scale, shift, out, summed, mean, variance, scratch, settings):
-        """One team a row: summed = residual + dropout(x + bias), and out = layer_norm(summed) or summed itself."""
-        rows, columns, rows_per_block, epsilon, dropping = settings
-        meeting = cuda.shared.array(WARP_SIZE, compute)
-        shared_bias = cuda.shared.array(staged, compute, alignment=16)
-        shared_scale = cuda.shared.array(staged, compute, alignment=16)
-        shared_shift = cuda.shared.array(staged, compute, alignment=16)
-        values = cuda.local.array(held, compute, alignment=16) if scratch is None else scratch[cuda.blockIdx.x, 0]
-        stage(bias, shared_bias)
-        stage(scale, shared_scale)
-        stage(shift, shared_shift)
+        """One warp or block per row: summed = residual + dropout(x + bias); out = layer_norm(summed), or summed."""
+        rows, columns, epsilon, dropping = settings
+        smem_bias = cuda.shared.array(STAGED, compute, alignment=16)
+        smem_scale = cuda.shared.array(STAGED, compute, alignment=16)
+        smem_shift = cuda.shared.array(STAGED, compute, alignment=16)
+        values = cuda.local.array(HELD, compute, alignment=16) if scratch is None else scratch[cuda.blockIdx.x, 0]
+        stage(layout, bias, smem_bias)
+        stage(layout, scale, smem_scale)
+        stage(layout, shift, smem_shift)
         cuda.syncthreads()
 
         own_key = _read_key(key)
-        row, stop, step = rows_of_team(rows, rows_per_block)
-        while row < stop:
+        for row in layout.rows(rows):
             first, global_row = uint32(row * columns), _global_row(row, dropping)
-            for slot in loop(slots):
-                column, place, is_inside = locate(slot, columns)
+            for slot in layout.loop(layout.slots):
+                column, index, is_inside = layout.locate(slot, columns)
                 if is_inside:
-                    biased = load_vector(x, first + column, width) + parameter(bias, shared_bias, column, 0)
-                    total = _drop(biased, own_key, global_row, column, dropping)
+                    biased = load_vector(x, first + column, layout.width) + parameter(
+                        layout, bias, smem_bias, column, 0
+                    )
+                    acc = _drop(biased, own_key, global_row, column, dropping)
                     if residual is not None:
-                        total += load_vector(residual, first + column, width)
-                    store(values, place, total)
+                        acc += load_vector(residual, first + column, layout.width)
+                    store(values, index, acc)
             if summed is None:
-                write_row(out, first, columns, values)
+                write_row(layout, out, first, columns, values)
             else:
-                write_row(summed, first, columns, values)
-                row_mean, row_variance = centre(values, columns, meeting)
+                write_row(layout, summed, first, columns, values)
+                row_mean, row_variance = centre(layout, values, columns)
                 if cuda.threadIdx.x == 0:
                     store(mean, row, row_mean)
                     store(variance, row, row_variance)
-                rstd = inverse_deviation(row_variance, epsilon)
-                write_normalised(out, first, columns, values, rstd, scale, shared_scale, shift, shared_shift)
-            row = uint32(row + step)
+                rstd = inverse_std(row_variance, epsilon)
+                write_normalised(layout, out, first, columns, values, rstd, scale, smem_scale, shift, smem_shift)
 
     return bias_dropout_residual
 
 
 @functools.cache
-def _backward_kernel(teams: RowLayout, has_norm: bool) -> Any:
-    width, slots, held, staged, compute = teams.width, teams.slots, teams.held, teams.staged, teams.compute
-    loop, locate, rows_of_team, stage = teams.loop, teams.locate, teams.rows_of_team, teams.stage
-    read_row, project, exchanged = teams.read_row, steps.projecting(teams), steps.exchange_length(teams)
-    clear, add_to, write_sums = steps.column_sums(teams)
+def _backward_kernel(layout: RowLayout, has_norm: bool) -> Any:
+    HELD, STAGED, REDUCED = layout.held, cuda_rows.staged_length(layout), cuda_rows.reduce_length(layout)
+    compute = layout.compute
 
-    @cuda.jit(launch_bounds=teams.launch_bounds(48 if has_norm else 112))
+    @cuda.jit(launch_bounds=layout.launch_bounds(48 if has_norm else 112))
     def bias_dropout_residual_backward(
         out_grad, key, scale, summed, mean, variance, x_grad, summed_grad, bias_blocks, scale_blocks, shift_blocks,
         scratch, settings,
     ):  # fmt: skip
-        """One team a row: back through the layer norm to summed_grad, and through the same mask to x_grad."""
-        rows, columns, rows_per_block, epsilon, dropping = settings
-        meeting = cuda.shared.array(WARP_SIZE, compute)
-        shared_scale = cuda.shared.array(staged, compute, alignment=16)
-        exchange = cuda.shared.array(exchanged, compute, alignment=16)
-        own = cuda.local.array((5, held), compute, alignment=16) if scratch is None else scratch[cuda.blockIdx.x]
-        normals, weighteds, scale_sums, shift_sums, bias_sums = own[0], own[1], own[2], own[3], own[4]
-        clear(scale_sums, columns)
-        clear(shift_sums, columns)
-        clear(bias_sums, columns)
-        stage(scale, shared_scale)
+        """One warp or block per row: back through the layer norm to summed_grad, then the same mask to x_grad."""
+        rows, columns, epsilon, dropping = settings
+        smem_scale = cuda.shared.array(STAGED, compute, alignment=16)
+        smem_reduce = cuda.shared.array(REDUCED, compute, alignment=16)
+        own = cuda.local.array((5, HELD), compute, alignment=16) if scratch is None else scratch[cuda.blockIdx.x]
+        x_hats, x_hat_grads, scale_sums, shift_sums, bias_sums = own[0], own[1], own[2], own[3], own[4]
+        clear(layout, scale_sums, columns)
+        clear(layout, shift_sums, columns)
+        clear(layout, bias_sums, columns)
+        stage(layout, scale, smem_scale)
         cuda.syncthreads()
 
-        own_key, rows_held = _read_key(key), (normals, weighteds, scale_sums, shift_sums)
-        row, stop, step = rows_of_team(rows, rows_per_block)
-        while row < stop:
+        own_key, held = _read_key(key), (x_hats, x_hat_grads, scale_sums, shift_sums)
+        for row in layout.rows(rows):
             first, global_row = uint32(row * columns), _global_row(row, dropping)
             if summed is None:
-                read_row(weighteds, out_grad, first, columns)
+                read_row(layout, x_hat_grads, out_grad, first, columns)
             else:
-                rstd = inverse_deviation(load(variance, row), epsilon)
-                along_ones, along_normal = project(
-                    summed, out_grad, first, columns, load(mean, row), rstd, scale, shared_scale, rows_held, meeting
+                rstd = inverse_std(load(variance, row), epsilon)
+                grad_mean, dot_mean = backward_sums(
+                    layout, summed, out_grad, first, columns, load(mean, row), rstd, scale, smem_scale, held
                 )
-            for slot in loop(slots):
-                column, place, is_inside = locate(slot, columns)
+            for slot in layout.loop(layout.slots):
+                column, index, is_inside = layout.locate(slot, columns)
                 if is_inside:
-                    grad = load_vector(weighteds, place, width)
+                    grad = load_vector(x_hat_grads, index, layout.width)
                     if summed is not None:
-                        grad = (grad - along_ones - load_vector(normals, place, width) * along_normal) * rstd
+                        grad = (grad - grad_mean - load_vector(x_hats, index, layout.width) * dot_mean) * rstd
                         store(summed_grad, first + column, grad)
                     dropped = _drop(grad, own_key, global_row, column, dropping)
                     store(x_grad, first + column, dropped)
-                    add_to(bias_sums, place, dropped)
-            row = uint32(row + step)
+                    add_to(bias_sums, index, dropped)
 
-        write_sums(bias_blocks, bias_sums, columns, exchange)
-        write_sums(scale_blocks, scale_sums, columns, exchange)
-        write_sums(shift_blocks, shift_sums, columns, exchange)
+        write_sums(layout, bias_blocks, bias_sums, columns, smem_reduce)
+        write_sums(layout, scale_blocks, scale_sums, columns, smem_reduce)
+        write_sums(layout, shift_blocks, shift_sums, columns, smem_reduce)
 
     return bias_dropout_residual_backward
 
 
 def _lay_out(
-    ctx: Context, x: Any, most_rows: int, rate: float = 0.0, keep_scale: float = 1.0, epsilon: float | None = None
+    ctx: Context, x: Any, max_rows: int, rate: float = 0.0, keep_scale: float = 1.0, epsilon: float | None = None
 ) -> tuple[RowLayout, int, tuple[Any, ...]]:
-    """The teams, the blocks, and either kernel's settings."""
-    rows, columns, place = math.prod(x.shape[:-1]), x.shape[-1], global_rows(ctx, ctx.op.inputs[0], x.shape)
-    teams = row_layout(columns, x.dtype, place.first_column)
-    rows_per_block = teams.rows_per_block(rows, most_rows)
+    """The layout, the blocks, and either kernel's settings."""
+    rows, columns, shard = math.prod(x.shape[:-1]), x.shape[-1], global_rows(ctx, ctx.op.inputs[0], x.shape)
+    layout = row_layout(columns, x.dtype, shard.first_column)
     mask = (
-        place.first,
-        strided_layout(place.sizes, place.strides),
-        uint32(place.first_column),
-        uint32(threshold(rate)),
+        shard.first,
+        strided_layout(shard.sizes, shard.strides),
+        uint32(shard.first_column),
+        uint32(dropout_threshold(rate)),
     )
-    sizes = map(uint32, (rows, columns, rows_per_block))
-    settings = (*sizes, teams.compute(epsilon or 0), (*mask, teams.compute(keep_scale)))
-    return teams, blocks_for(rows, rows_per_block), settings
+    settings = (uint32(rows), uint32(columns), layout.compute(epsilon or 0), (*mask, layout.compute(keep_scale)))
+    return layout, layout.blocks(rows, max_rows), settings
 
 
 def forward(ctx: Context, x: Any, *others: Any, **attrs: Any) -> None:
-    teams, blocks, settings = _lay_out(ctx, x, steps.FORWARD_ROWS, **attrs)
-    kernel = _forward_kernel(teams, attrs.get("epsilon") is not None)
-    ctx.launch(kernel, blocks, teams.block, *flat(x, *others), teams.scratch(ctx, blocks), settings)
+    layout, blocks, settings = _lay_out(ctx, x, cuda_rows.FORWARD_ROWS, **attrs)
+    kernel = _forward_kernel(layout, attrs.get("epsilon") is not None)
+    ctx.launch(kernel, blocks, layout.block, *flat(x, *others), layout.scratch(ctx, blocks), settings)
 
 
 def backward(ctx: Context, *arrays: Any, **attrs: Any) -> None:
-    teams, blocks, settings = _lay_out(ctx, arrays[0], steps.BACKWARD_ROWS, **attrs)
+    layout, blocks, settings = _lay_out(ctx, arrays[0], cuda_rows.BACKWARD_ROWS, **attrs)
     out_grad, _, key, scale, _, summed, mean, variance, x_grad, bias_grad, summed_grad, *ln_grads = flat(*arrays)
-    block_sums = steps.block_sums_for(ctx, teams, blocks, bias_grad, *ln_grads)
+    block_sums = cuda_rows.block_sums_for(ctx, layout, blocks, bias_grad, *ln_grads)
     args = (out_grad, key, scale, summed, mean, variance, x_grad, summed_grad, *block_sums)
-    kernel = _backward_kernel(teams, summed is not None)
-    ctx.launch(kernel, blocks, teams.block, *args, teams.scratch(ctx, blocks, 5), settings)
-    steps.finish_sums(ctx, block_sums, bias_grad, *ln_grads)
+    kernel = _backward_kernel(layout, summed is not None)
+    ctx.launch(kernel, blocks, layout.block, *args, layout.scratch(ctx, blocks, 5), settings)
+    cuda_rows.finish_sums(ctx, block_sums, bias_grad, *ln_grads)
