@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -38,44 +39,69 @@ def _checked_axis(ctx: Context, index: np.ndarray, axis: Axis) -> Axis:
     return axis
 
 
+@inline
+def _read(row, index, axis, step, column):
+    place = uint64(index - axis.first)  # a position before the first becomes huge
+    return row[place * uint64(step) + uint64(column)] if place < uint64(axis.held) else 0
+
+
 @kernel
-def gather_elements(start, stop, out, x, index, axis):
-    count, inner = index.shape[1:]
-    outer, turn = divmod(start, count)
-    for _ in range(start, stop):
-        for column in range(inner):
-            place = _place_on(index[uint64(outer), uint64(turn), column], axis)
-            out[uint64(outer), uint64(turn), column] = 0 if place == EMPTY else x[uint64(outer), uint64(place), column]
-        outer, turn = (outer, turn + 1) if turn + 1 < count else (outer + 1, 0)
+def gather_elements(start, stop, out, x, index, axis, count, inner):
+    """A task is one line of `inner` entries. The arrays are [outer, everything else]."""
+    for outer in range(start // count, -(-stop // count)):
+        target, source, places = out[outer], x[outer], index[outer]
+        turns = range(uint64(max(start - outer * count, 0)), uint64(min(stop - outer * count, count)))
+        if inner == 1:
+            for turn in turns:
+                target[turn] = _read(source, places[turn], axis, 1, 0)
+            continue
+        for turn in turns:
+            for column in range(inner):
+                entry = turn * uint64(inner) + uint64(column)
+                target[entry] = _read(source, places[entry], axis, inner, column)
+
+
+def _by_outer(dim: int, *arrays: np.ndarray) -> list[np.ndarray]:
+    return [each.reshape(math.prod(each.shape[:dim]), math.prod(each.shape[dim:])) for each in arrays]
 
 
 def gather(ctx: Context, x: np.ndarray, index: np.ndarray, out: np.ndarray, *, dim: int, **attrs: Any) -> None:
     axis = _checked_axis(ctx, index, local_axis(ctx, "x", x, dim, attrs.get("lowest", 0)))
-    out, x, index = around(as_bits(out), dim), around(as_bits(x), dim), around(index, dim)
-    ctx.parallel(gather_elements, len(out) * out.shape[1], out, x, index, axis, cost=4 * out.size)
+    outer, count, inner = around(index, dim).shape
+    arrays = _by_outer(dim, as_bits(out), as_bits(x), index)
+    ctx.parallel(gather_elements, outer * count, *arrays, axis, count, inner, cost=3 * out.size)
+
+
+@inline
+def _write(row, index, axis, step, column, value, adds):
+    place = uint64(index - axis.first)
+    if place < uint64(axis.held):
+        element = place * uint64(step) + uint64(column)
+        row[element] = row[element] + value if adds else value
 
 
 @kernel
-def scatter_elements(start, stop, out, src, index, axis, adds):
-    """A task is some columns of one outer position."""
-    count, inner = index.shape[1:]
+def scatter_elements(start, stop, out, src, index, axis, count, inner, adds):
+    """A task is some columns of one outer position. The arrays are [outer, everything else]."""
     parts = -(-inner // COLUMNS_PER_TASK)
     for task in range(start, stop):
-        outer, first = uint64(task // parts), task % parts * COLUMNS_PER_TASK
+        outer, first = task // parts, task % parts * COLUMNS_PER_TASK
+        target, source, places = out[outer], src[outer], index[outer]
+        if inner == 1:
+            for turn in range(count):
+                _write(target, places[turn], axis, 1, 0, source[turn], adds)
+            continue
         for turn in range(count):
-            for column in range(uint64(first), uint64(min(first + COLUMNS_PER_TASK, inner))):
-                place = _place_on(index[outer, turn, column], axis)
-                if place != EMPTY and adds:
-                    out[outer, uint64(place), column] += src[outer, turn, column]
-                elif place != EMPTY:
-                    out[outer, uint64(place), column] = src[outer, turn, column]
+            for column in range(first, min(first + COLUMNS_PER_TASK, inner)):
+                entry = uint64(turn * inner + column)
+                _write(target, places[entry], axis, inner, column, source[entry], adds)
 
 
 def _scatter(ctx: Context, out: np.ndarray, src: np.ndarray, index: np.ndarray, dim: int, adds: bool) -> None:
     axis = _checked_axis(ctx, index, local_axis(ctx, "out", out, dim))
-    out, src, index = (around(each, dim) for each in (out, src, index))
-    tasks = len(out) * -(-out.shape[2] // COLUMNS_PER_TASK)
-    ctx.parallel(scatter_elements, tasks, out, src, index, axis, adds, cost=4 * src.size)
+    outer, count, inner = around(index, dim).shape
+    tasks, arrays = outer * -(-inner // COLUMNS_PER_TASK), _by_outer(dim, out, src, index)
+    ctx.parallel(scatter_elements, tasks, *arrays, axis, count, inner, adds, cost=3 * src.size)
 
 
 def scatter(ctx: Context, x: np.ndarray, index: np.ndarray, src: np.ndarray, out: np.ndarray, *, dim: int) -> None:

@@ -30,8 +30,8 @@ from toolkit.kernel import (
 from toolkit.ops.indexing.axes import as_bits
 from toolkit.ops.sorting.order.keys import Order, key_of, order_for
 
-TILE = 1024
-"""The entries that one block sorts in shared memory."""
+TILE = 512
+"""The entries that one block sorts, and its threads."""
 SEGMENT = 2048
 """The entries that one warp searches for the least."""
 LAST_KEY, NOWHERE = 2**63 - 1, 2**31 - 1
@@ -55,7 +55,7 @@ def _runs(length: int, span: int, k: int) -> Runs:
 
 @device_function
 def comes_before(key, position, other_key, other_position):
-    return key < other_key or (key == other_key and position < other_position)
+    return (key < other_key) | ((key == other_key) & (position < other_position))
 
 
 @functools.cache
@@ -66,46 +66,40 @@ def _tile_kernel(key_type: Any) -> Any:
     def sort_tiles(keys, positions, x, order, levels, runs):
         """A bitonic sort. One block per `TILE` slots, which hold one or more runs of 2^levels. x: [rows, length]
 
-        A thread loads and stores every `THREADS`-th slot, and at each step compares two pairs.
+        A thread keeps one slot's key and position in registers. At each step it sees those of a partner, by a shuffle
+        or, if that is in another warp, through shared memory. The lower slot of the two keeps what comes first.
         """
         tile_keys, tile_positions = cuda.shared.array(TILE, key_type), cuda.shared.array(TILE, int32)
         rows, length = x.shape
-        thread, span = uint32(cuda.threadIdx.x), uint32(1 << levels)
-        first_run = uint32(cuda.blockIdx.x * (TILE >> levels))
-        for turn in rolled(TILE // THREADS):
-            slot = uint32(turn * THREADS + thread)
-            row, run = divmod32(first_run + (slot >> levels), runs.number)
-            column = uint32(run * span + (slot & span - 1))
-            is_real = row < rows and column < length
-            tile_keys[slot] = key_type(_key_of(load(x, row * length + column), order)) if is_real else padding
-            tile_positions[slot] = int32(column)
-        cuda.syncthreads()
+        slot, span = uint32(cuda.threadIdx.x), uint32(1 << levels)
+        row, run = divmod32(cuda.blockIdx.x * (TILE >> levels) + (slot >> levels), runs.number)
+        rank = uint32(slot & span - 1)
+        key, position = padding, int32(run * span + rank)
+        if row < rows and position < length:
+            key = key_type(_key_of(load(x, row * length + position), order))
 
         for level in rolled(levels):
-            for step in rolled(level + 1):
-                # A level's first step mirrors one sorted half onto the other, so that every pair is put rising.
-                distance = uint32(1 << level - step)
-                flipped = uint32(distance if step else 2 * distance - 1)
-                for turn in rolled(TILE // THREADS // 2):
-                    pair = uint32(turn * THREADS + thread)
-                    low = uint32(2 * pair - (pair & distance - 1))
-                    high = uint32(low ^ flipped)
-                    low_key, high_key = tile_keys[low], tile_keys[high]
-                    low_position, high_position = tile_positions[low], tile_positions[high]
-                    if comes_before(high_key, high_position, low_key, low_position):
-                        tile_keys[low], tile_keys[high] = high_key, low_key
-                        tile_positions[low], tile_positions[high] = high_position, low_position
-                cuda.syncthreads()
+            # A level's first step mirrors one sorted half onto the other, so that every pair is put rising.
+            distance, flipped = int32(1 << level), int32((2 << level) - 1)
+            while distance:
+                if distance < WARP_SIZE:
+                    other_key = cuda.shfl_xor_sync(FULL_MASK, key, flipped)
+                    other_position = cuda.shfl_xor_sync(FULL_MASK, position, flipped)
+                else:
+                    tile_keys[slot], tile_positions[slot] = key, position
+                    cuda.syncthreads()
+                    partner = uint32(slot ^ flipped)
+                    other_key, other_position = tile_keys[partner], tile_positions[partner]
+                    cuda.syncthreads()
+                if comes_before(other_key, other_position, key, position) == (slot & distance == 0):
+                    key, position = other_key, other_position
+                distance = flipped = int32(distance >> 1)
 
-        for turn in rolled(TILE // THREADS):
-            slot = uint32(turn * THREADS + thread)
-            row, run = divmod32(first_run + (slot >> levels), runs.number)
-            rank = uint32(slot & span - 1)
-            place = uint32(run * runs.kept + rank)
-            if row < rows and rank < runs.kept and place < runs.stride:
-                store(positions, row * runs.stride + place, tile_positions[slot])
-                if runs.number > 1:
-                    store(keys, row * runs.stride + place, tile_keys[slot])
+        place = uint32(run * runs.kept + rank)
+        if row < rows and rank < runs.kept and place < runs.stride:
+            store(positions, row * runs.stride + place, position)
+            if runs.number > 1:
+                store(keys, row * runs.stride + place, key)
 
     return sort_tiles
 
@@ -148,7 +142,7 @@ def _sort(ctx: Context, out: DeviceArray, x: DeviceArray, order: Order, k: int) 
     span = 1 << levels
     runs = _runs(length, span, k)
     entries, blocks = buffers(runs), blocks_for(rows * runs.number * span, TILE)
-    ctx.launch(_tile_kernel(key_type), blocks, THREADS, *entries, x, order, levels, runs)
+    ctx.launch(_tile_kernel(key_type), blocks, TILE, *entries, x, order, levels, runs)
     while runs.number > 1:
         span *= 2
         merged = _runs(length, span, k)

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 from toolkit.core.arguments import check_axis, check_given, check_integer
 from toolkit.core.creation import as_tensors
 from toolkit.core.op import Op, TensorType, launchers
+from toolkit.core.reshard import move_once
 from toolkit.core.tensor import Tensor
 from toolkit.dtypes import int64
 from toolkit.ops.indexing.op import gather_op
 from toolkit.ops.memory.constants import arange
-from toolkit.sharding import einsum_rule
+from toolkit.sharding import Replicate, einsum_rule
 
 MAX_LENGTH = 2**31 - 1
 
@@ -41,12 +42,23 @@ argsort_op = Op(
 """The positions of the first `k` elements of each row, in a stable sort along the last axis."""
 
 
+def _pieces(x: Tensor, axis: int) -> int:
+    return math.prod(x.spec.mesh.shape[dim] for dim in x.spec.splits[axis])
+
+
+def _placed(x: Tensor, k: int, axis: int) -> Tensor:
+    """`x` moves once, for both the search and the values. The axis stays split if candidates are less to send."""
+    spec, length, pieces, size = x.spec.reduced(), x.shape[axis], _pieces(x, axis), x.dtype.itemsize
+    if length % pieces or not 0 < k * pieces * (size + int64.itemsize) < length * size:
+        for dim in spec.splits[axis]:
+            spec = spec.placed(dim, Replicate())
+    return x if spec == x.spec else move_once(x, spec, "argsort", f"x: the values along axis {axis} are compared")
+
+
 def _first_in_rows(x: Tensor, k: int, **order: bool) -> Tensor:
-    """If the rows are split evenly, each device offers its own first `k`, and only those travel."""
-    *batch, length = x.shape
-    pieces = math.prod(x.spec.mesh.shape[dim] for dim in x.spec.splits[-1])
-    # A candidate is a value and an int64 position.
-    if pieces == 1 or length % pieces or not 0 < k * pieces * (x.dtype.itemsize + 8) < length * x.dtype.itemsize:
+    """Of a split row, each device offers its own first `k`, and only those travel."""
+    (*batch, length), pieces = x.shape, _pieces(x, -1)
+    if pieces == 1:
         return argsort_op(x, k=k, **order)
     x = x.reshape(*batch, pieces, length // pieces)
     local = argsort_op(x, k=k, **order)
@@ -57,10 +69,10 @@ def _first_in_rows(x: Tensor, k: int, **order: bool) -> Tensor:
 
 
 def _first(x: Tensor, k: int, axis: int, descending: bool, nan_first: bool) -> Tensor:
-    order = {"descending": descending, "nan_first": nan_first}
+    x, order = _placed(x, k, axis).detach(), {"descending": descending, "nan_first": nan_first}
     if axis == x.ndim - 1:
-        return _first_in_rows(x.detach(), k, **order)
-    return _first_in_rows(x.detach().transpose(axis, -1), k, **order).transpose(axis, -1)
+        return _first_in_rows(x, k, **order)
+    return _first_in_rows(x.transpose(axis, -1), k, **order).transpose(axis, -1)
 
 
 def _prepared(x: Any, dim: int, **flags: Any) -> tuple[Tensor, int, bool]:
@@ -74,6 +86,7 @@ def _prepared(x: Any, dim: int, **flags: Any) -> tuple[Tensor, int, bool]:
 
 
 def _with_values(x: Tensor, k: int, axis: int, descending: bool, is_scalar: bool) -> Sorted:
+    x = _placed(x, k, axis)
     indices = _first(x, k, axis, descending, nan_first=descending)
     values = gather_op(x, indices, dim=axis, unique=True)
     return Sorted(values.squeeze(), indices.squeeze()) if is_scalar else Sorted(values, indices)
