@@ -15,7 +15,7 @@ from toolkit.demo.training import MESH_AXES
 from toolkit.machine import started_as_ranks
 from toolkit.sharding import Mesh
 
-MOST_DEVICES = 64
+MAX_DEVICES = 64
 
 
 def _mesh_axes(text: str) -> dict[str, int]:
@@ -28,8 +28,8 @@ def _mesh_axes(text: str) -> dict[str, int]:
                 "with a size of at least 1"
             )
         axes[name] = int(size)
-    if math.prod(axes.values()) > MOST_DEVICES:
-        raise argparse.ArgumentTypeError(f"got {math.prod(axes.values())} devices, wanted at most {MOST_DEVICES}")
+    if math.prod(axes.values()) > MAX_DEVICES:
+        raise argparse.ArgumentTypeError(f"got {math.prod(axes.values())} devices, wanted at most {MAX_DEVICES}")
     return axes
 
 

@@ -6,7 +6,7 @@ global column. Hence it is the same on every device and mesh. One block of 128 b
 
 from numpy import uint32, uint64
 
-DRAWS_A_BLOCK = 8
+DRAWS_PER_BLOCK = 8
 ROUNDS = 10
 MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 KEY_STEPS = (0x9E3779B9, 0xBB67AE85)

@@ -33,7 +33,7 @@ _GRADIENT = "{}.grad"
 # A partial value's shares are 2v and -v, so each mesh axis that it is partial over makes its roundings larger.
 _NOISE_PER_PARTIAL_AXIS = 1.5
 _RETRIES = 4
-_MOST_RANKS_SHOWN = 8
+_MAX_RANKS_SHOWN = 8
 
 
 def check_rule(
@@ -257,7 +257,7 @@ class _RuleCheck:
     def _pieces(self, name: str, failure: Counterexample) -> str:
         spec = failure.specs[name]
         placed = lay_out(failure.inputs[name], spec, "cpu")
-        ranks = [rank for rank in range(self.mesh.size) if spec.owner(rank) == rank][:_MOST_RANKS_SHOWN]
+        ranks = [rank for rank in range(self.mesh.size) if spec.owner(rank) == rank][:_MAX_RANKS_SHOWN]
         return f"Of {name}, " + "; ".join(f"rank {rank} holds {in_brief(placed.local(rank))}" for rank in ranks)
 
 

@@ -22,7 +22,7 @@ from toolkit.sharding.spec import replicated
 
 EMPTY = -1
 """The row number of a slot that holds nothing."""
-MOST_ROWS = 2**31 - 2
+MAX_ROWS = 2**31 - 2
 """Row numbers are sorted as int32, with one more for the ids that are left out."""
 
 
@@ -49,7 +49,7 @@ class SelectedRows:
         check_shape("rows", rows, "slots")
         check_dtype("value", value)
         check_shape("value", value, rows.size, "width")
-        self.height = check_integer("height", height, 0, MOST_ROWS)
+        self.height = check_integer("height", height, 0, MAX_ROWS)
         self.spec = columns_only(value.spec, (self.height, value.shape[1]))
         """How the dense matrix would be placed."""
         self._rows: Tensor = rows.astype(int64).detach()

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from charset_normalizer.utils import identify_sig_or_bom
 
-MOST_BYTES = 256 << 20
+MAX_BYTES = 256 << 20
 HELD_OUT_SHARE = 10  # the last tenth
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
 _NAME_THE_ENCODING = "name its encoding with --encoding, such as cp1252, cp1251 or utf-16-le"
@@ -30,11 +30,11 @@ def read_text(path: str | Path | None = None, encoding: str | None = None) -> np
     path = opticks_path() if path is None else Path(path)
     try:
         with path.open("rb") as file:
-            raw = file.read(MOST_BYTES + 1)
+            raw = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
-    if len(raw) > MOST_BYTES:
-        raise ValueError(f"{path} is over the limit of {MOST_BYTES >> 20} MiB")
+    if len(raw) > MAX_BYTES:
+        raise ValueError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB")
     decoder = _decoder(encoding if encoding is not None else identify_sig_or_bom(raw)[0] or "utf-8")
     try:
         text = decoder.decode(raw, final=False)  # half a character at the end of a cut file is left out

@@ -34,7 +34,7 @@ _BITS = {1: np.uint8, 2: np.int16, 4: np.int32, 8: np.int64}
 def _fill_kernel(width: int) -> Any:
     @cuda.jit
     def fill_packs(array, bits):
-        """One thread a pack."""
+        """One thread per vector."""
         first = thread_index() * width
         if first < array.size:
             store(array, first, splat(bits, width))
@@ -55,7 +55,7 @@ def fill(launch: Launch, array: DeviceArray, value: float) -> None:
 def _copy_kernel(width: int) -> Any:
     @cuda.jit
     def copy_strided(target, source, count, target_start, target_walk, source_start, source_walk):
-        """One thread a pack. Its index is taken apart into a position on each axis, on both sides."""
+        """One thread per vector. Its index is taken apart into a position on each axis, on both sides."""
         index = thread_index()
         if index < count:
             target_offset = uint32(target_start + strided_offset(index, target_walk))
@@ -84,7 +84,7 @@ def copy(launch: Launch, target: Window, source: Window) -> None:
 def _accumulate_kernel(width: int) -> Any:
     @cuda.jit
     def accumulate_packs(target, source, adds):
-        """One thread a pack."""
+        """One thread per vector."""
         first = thread_index() * width
         if first < target.size:
             old, new = load_vector(target, first, width), load_vector(source, first, width)

@@ -10,7 +10,7 @@ import numpy as np
 from toolkit.devices import dlpack
 from toolkit.devices.arrays import DeviceArray, Window, contiguous_strides
 from toolkit.devices.cuda_driver import check_pointer
-from toolkit.devices.kernel_device import MOST_ELEMENTS
+from toolkit.devices.kernel_device import MAX_ELEMENTS
 from toolkit.devices.pool import ALIGNMENT
 from toolkit.dtypes import as_dtype, bfloat16
 
@@ -35,8 +35,8 @@ def copy_in(device: Any, source: Any) -> DeviceArray:
     base = (pointer + sum(min(reach, 0) for reach in reaches) * dtype.itemsize) // ALIGNMENT * ALIGNMENT
     offset = (pointer - base) // dtype.itemsize
     span = offset + sum(max(reach, 0) for reach in reaches) + 1
-    if span > MOST_ELEMENTS:
-        raise ValueError(f"array: it spans {span:,} elements of GPU memory, wanted at most {MOST_ELEMENTS:,}")
+    if span > MAX_ELEMENTS:
+        raise ValueError(f"array: it spans {span:,} elements of GPU memory, wanted at most {MAX_ELEMENTS:,}")
     device.wait_for_all_streams()
     copy = device.clone(Window(DeviceArray((span,), dtype, SimpleNamespace(pointer=base)), offset, shape, strides))
     device.synchronize()  # the owner may free or change its array as soon as we return

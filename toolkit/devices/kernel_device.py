@@ -17,7 +17,7 @@ from toolkit.jit.compile_errors import drop_frames
 from toolkit.jit.target import Target
 
 Dimensions = int | tuple[int, ...]
-MOST_ELEMENTS = 2**31 - 1
+MAX_ELEMENTS = 2**31 - 1
 """Kernels index with 32 bits, which takes a quarter of the instructions that 64 do."""
 
 
@@ -49,9 +49,9 @@ class KernelDevice(Device):
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
         size = math.prod(shape)
-        if size > MOST_ELEMENTS:
+        if size > MAX_ELEMENTS:
             raise ValueError(
-                f"shape: got {shape}, {size:,} elements; a shard on {self.name} holds at most {MOST_ELEMENTS:,}"
+                f"shape: got {shape}, {size:,} elements; a shard on {self.name} holds at most {MAX_ELEMENTS:,}"
             )
         return DeviceArray(shape, dtype, self._allocate(size * dtype.itemsize))
 

@@ -21,7 +21,7 @@ from toolkit.machine import thread_count
 
 # Waking a thread takes tens of microseconds; a range must hold about this many operations to be worth one.
 _LEAST_COST_OF_A_RANGE = 200_000
-_MOST_ROUNDS = 5
+_MAX_ROUNDS = 5
 
 THREADS = thread_count()
 _jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
@@ -32,7 +32,7 @@ _workers: list[threading.Thread] = []
 def _shrinking_ranges(count: int, threads: int, cost: int) -> tuple[tuple[int, int], ...]:
     """Each round gives every thread a range, and halves what is left. So threads of unequal speed end together."""
     most_ranges = min(count, cost // _LEAST_COST_OF_A_RANGE)
-    rounds = min((most_ranges // threads).bit_length(), _MOST_ROUNDS)
+    rounds = min((most_ranges // threads).bit_length(), _MAX_ROUNDS)
     edges = [0]
     for rounds_left in reversed(range(rounds)):
         first, left = edges[-1], count - edges[-1]

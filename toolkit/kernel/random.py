@@ -23,7 +23,7 @@ def _kept_pair(word, threshold):
 @device_function
 def dropout_mask(key, row, column, threshold):
     """Bit i says whether dropout keeps global `column` + i of a global `row`, up to the next multiple of 8."""
-    block, skipped = divmod32(column, generator.DRAWS_A_BLOCK)
+    block, skipped = divmod32(column, generator.DRAWS_PER_BLOCK)
     word0, word1, word2, word3 = _philox(key[0], key[1], row, block)
     limit = uint32(threshold)
     low = _kept_pair(word0, limit) | _kept_pair(word1, limit) << 2

@@ -153,10 +153,6 @@ class RowLayout:
 
         return loops.ROLLED, emit
 
-    @property
-    def rows_of_team(self) -> Any:
-        return _rows_of_team(self)
-
     @_in_kernels
     def sum(self, value, scratch=None):
         """The sum of a scalar over the threads of a row, in each of them. `scratch` is as for `block_sum`."""
@@ -249,19 +245,6 @@ class RowLayout:
     def store_block_sum(self) -> Any:
         """`store_block_sum(array, row, values)` is `store`, of the sum of the rows that the block's warps hold."""
         return self.store if self.block[1] == 1 else _through_shared_memory(self)[1]
-
-
-@functools.cache
-def _rows_of_team(layout: RowLayout) -> Any:
-    count = layout.block[1]
-
-    @device_function
-    def rows_of_team(rows, rows_per_block):
-        first = np.uint32(np.uint32(cuda.blockIdx.x) * np.uint32(rows_per_block))
-        stop = min(np.uint32(first + np.uint32(rows_per_block)), np.uint32(rows))
-        return np.uint32(first + cuda.threadIdx.y), stop, np.uint32(count)
-
-    return rows_of_team
 
 
 _trap = ptx.inline_ptx("trap;", types.void())

@@ -71,15 +71,15 @@ class Gpu:
                 self.device.synchronize()
 
     def borrow(self, tensor: torch.Tensor, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
-        from toolkit.devices.kernel_device import MOST_ELEMENTS  # it needs numba-cuda, which `cpu` does not
+        from toolkit.devices.kernel_device import MAX_ELEMENTS  # it needs numba-cuda, which `cpu` does not
 
         if tensor.device.index != self.device.index:
             raise ValueError(
                 f"to_torch: got a tensor on {tensor.device}, but 'cuda' is GPU {self.device.index} in this process; "
                 "move it there, or choose the GPU with CUDA_VISIBLE_DEVICES"
             )
-        if tensor.numel() > MOST_ELEMENTS:
-            raise ValueError(f"to_torch: got a tensor of shape {shape}, wanted at most {MOST_ELEMENTS:,} elements")
+        if tensor.numel() > MAX_ELEMENTS:
+            raise ValueError(f"to_torch: got a tensor of shape {shape}, wanted at most {MAX_ELEMENTS:,} elements")
         return DeviceArray(shape, dtype, _TorchMemory(tensor.data_ptr(), tensor.untyped_storage()))
 
     def lend(self, array: DeviceArray) -> torch.Tensor:

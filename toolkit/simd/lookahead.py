@@ -15,7 +15,7 @@ from toolkit.simd.jit import helper
 from toolkit.simd.types import CACHE_LINE, I8, I64, VECTOR_BYTES, call, prefetch_line
 
 _PIECE_BYTES = 4 * CACHE_LINE
-_PIECES_A_TURN = 3 * VECTOR_BYTES // 32  # wider vectors make a larger tile, and so fewer turns
+_PIECES_PER_TURN = 3 * VECTOR_BYTES // 32  # wider vectors make a larger tile, and so fewer turns
 # A ring of the pieces' addresses, and after it how many were ever taken and added.
 _RING = 1024
 _TAKEN, _ADDED = _RING, _RING + 1
@@ -45,7 +45,7 @@ def emit_turn(builder: ir.IRBuilder, queue: ir.Value) -> None:
     """Prefetch the next few pieces."""
     taken, added = (builder.load(builder.gep(queue, [I64(counter)])) for counter in (_TAKEN, _ADDED))
     with builder.if_then(builder.icmp_signed("<", taken, added)):
-        for piece in range(_PIECES_A_TURN):
+        for piece in range(_PIECES_PER_TURN):
             next_taken = call(builder, "llvm.smin.i64", I64, builder.add(taken, I64(piece + 1)), added)
             place = builder.and_(builder.sub(next_taken, I64(1)), I64(_RING - 1))
             start = builder.inttoptr(builder.load(builder.gep(queue, [place])), I8.as_pointer())

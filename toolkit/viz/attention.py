@@ -25,7 +25,7 @@ from toolkit.viz.style import INK, LIGHT_SLATE, LINE, MUTED, SHADES, SLATE, SMAL
 from toolkit.viz.tensors import label_axes
 
 AXES = ("batch", "position", "head", "size")
-SIDE, MOST_PIXELS, MOST_TILE_LINES, MOST_MAPS, MOST_LABELS = 220, 512, 64, 16, 32
+SIDE, MAX_PIXELS, MAX_TILE_LINES, MAX_MAPS, MAX_LABELS = 220, 512, 64, 16, 32
 
 
 def attention_heads(q: Tensor | Spec, k: Tensor | Spec | None = None, *, ax: Axes | None = None) -> Figure:
@@ -75,7 +75,7 @@ def attention_tiles(
     canvas.image(seen, np.array([to_rgb("white"), to_rgb(SLATE)])[_visible(queries, keys, mask, offset).astype(int)])
     visited = total = 0
     owners = {spec.region(rank)[0][1]: rank for rank in reversed(range(spec.mesh.size)) if spec.region(rank)[1][1]}
-    is_fine = max(queries / rows, keys / columns) > MOST_TILE_LINES
+    is_fine = max(queries / rows, keys / columns) > MAX_TILE_LINES
     for shard, first, stop, steps in _tile_rows(spec, keys, offset, rows, columns):
         band, across = tiles.part(0, first / queries, 1, (stop - first) / queries), -(-keys // columns)
         color = device_color(owners.get(shard, 0))
@@ -119,7 +119,7 @@ def _tile_rows(spec: Spec, keys: int, offset: int | None, rows: int, columns: in
 
 
 def _visible(queries: int, keys: int, mask: Any, offset: int | None) -> np.ndarray:
-    query, key = np.ix_(*(np.linspace(0, n - 1, min(n, MOST_PIXELS)).round().astype(int) for n in (queries, keys)))
+    query, key = np.ix_(*(np.linspace(0, n - 1, min(n, MAX_PIXELS)).round().astype(int) for n in (queries, keys)))
     visible = key <= query + (keys if offset is None else offset)
     if mask is None:
         return visible
@@ -162,10 +162,10 @@ def attention_maps(
     shown = [check_integer("heads", head, 0, count - 1) for head in (range(count) if heads is None else heads)]
     if labels is not None and len(labels) != keys:
         raise ValueError(f"labels: got {len(labels)}, wanted one for each of the {keys} keys")
-    names = [shortened(str(label), 12) for label in labels] if labels is not None and keys <= MOST_LABELS else []
+    names = [shortened(str(label), 12) for label in labels] if labels is not None and keys <= MAX_LABELS else []
     width = max(130, 9 * len(names))
     size, across = Box(0, 0, width, min(max(width * queries / keys, 9), 2 * width)), max(600 // width, 1)
-    shown = shown[:MOST_MAPS]
+    shown = shown[:MAX_MAPS]
 
     canvas = Canvas(ax)
     for place, head in enumerate(shown):

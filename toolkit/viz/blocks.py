@@ -16,7 +16,7 @@ from toolkit.viz.style import (
     INK,
     LIGHT_SLATE,
     LINE,
-    MOST_DEVICES,
+    MAX_DEVICES,
     MUTED,
     SLATE,
     SMALL,
@@ -25,7 +25,7 @@ from toolkit.viz.style import (
     device_color,
 )
 
-MOST_SHEETS, SHEETS_A_ROW, MOST_CELL_LINES, MOST_BANDS = 16, 4, 16, 8
+MAX_SHEETS, SHEETS_PER_ROW, MAX_CELL_LINES, MAX_BANDS = 16, 4, 16, 8
 PARTIAL: dict[str, Any] = {"hatch": "....", "edge": "white", "width": 0}
 Span = tuple[int, int]
 
@@ -59,11 +59,11 @@ class View:
         self.down, self.across = (None, None, *face)[-2:]
         self.sheet_axes = [axis for axis in range(len(shape)) if axis not in face and len(pieces[axis]) > 1]
         self.sheet_count = math.prod(len(pieces[axis]) for axis in self.sheet_axes)
-        self.sheets = list(itertools.islice(itertools.product(*(pieces[a] for a in self.sheet_axes)), MOST_SHEETS))
+        self.sheets = list(itertools.islice(itertools.product(*(pieces[a] for a in self.sheet_axes)), MAX_SHEETS))
 
         self.rows, self.columns = (1 if axis is None else shape[axis] for axis in (self.down, self.across))
-        self._columns_of_sheets = min(len(self.sheets), SHEETS_A_ROW)
-        lines = -(-len(self.sheets) // SHEETS_A_ROW)
+        self._columns_of_sheets = min(len(self.sheets), SHEETS_PER_ROW)
+        lines = -(-len(self.sheets) // SHEETS_PER_ROW)
         self._gap = min(width / 25, 10)
         width = (width + self._gap) / self._columns_of_sheets - self._gap
         height = (height + self._gap) / lines - self._gap
@@ -78,7 +78,7 @@ class View:
 
     def frames(self, x: float, y: float) -> list[Box]:
         steps = (self._sheet.width + self._gap, self._sheet.height + self._gap)
-        places = (divmod(index, SHEETS_A_ROW) for index in range(len(self.sheets)))
+        places = (divmod(index, SHEETS_PER_ROW) for index in range(len(self.sheets)))
         return [self._sheet._replace(x=x + column * steps[0], y=y + row * steps[1]) for row, column in places]
 
     def boxes(self, x: float, y: float, region: Sequence[slice]) -> Iterator[Box]:
@@ -96,10 +96,10 @@ class View:
         return region[axis].start / self.shape[axis], (region[axis].stop - region[axis].start) / self.shape[axis]
 
     def draw_cell_lines(self, canvas: Canvas, frame: Box, color: str) -> None:
-        if 1 < self.rows <= min(MOST_CELL_LINES, frame.height / 4):
+        if 1 < self.rows <= min(MAX_CELL_LINES, frame.height / 4):
             for y in np.linspace(frame.y, frame.bottom, self.rows + 1)[1:-1]:
                 canvas.line([(frame.x, y), (frame.right, y)], color, 0.4)
-        if 1 < self.columns <= min(MOST_CELL_LINES, frame.width / 4):
+        if 1 < self.columns <= min(MAX_CELL_LINES, frame.width / 4):
             for x in np.linspace(frame.x, frame.right, self.columns + 1)[1:-1]:
                 canvas.line([(x, frame.y), (x, frame.bottom)], color, 0.4)
 
@@ -114,7 +114,7 @@ def holders(spec: Spec) -> dict[tuple[Span, ...], list[int]]:
 
 def draw_whole(canvas: Canvas, view: View, spec: Spec, x: float, y: float) -> Box:
     """Every block in its holder's colour; one that several devices hold has a diagonal band for each."""
-    is_large = spec.mesh.size > MOST_DEVICES
+    is_large = spec.mesh.size > MAX_DEVICES
     for frame in view.frames(x, y):
         canvas.box(frame, LIGHT_SLATE, **PARTIAL if is_large and spec.partial else {})
         view.draw_cell_lines(canvas, frame, "#ffffff70")
@@ -126,7 +126,7 @@ def draw_whole(canvas: Canvas, view: View, spec: Spec, x: float, y: float) -> Bo
         canvas.label(Box(x, y, view.width, view.height), words, backed=True)
     for spans, ranks in () if is_large else holders(spec).items():
         for box in view.boxes(x, y, [slice(*span) for span in spans]):
-            _draw_bands(canvas, box, ranks[:: -(-len(ranks) // MOST_BANDS)])
+            _draw_bands(canvas, box, ranks[:: -(-len(ranks) // MAX_BANDS)])
             if spec.partial:
                 canvas.box(box, **PARTIAL, gid="partial")
             canvas.box(box, edge=INK, width=0.7, zorder=3, gid="block")
@@ -206,7 +206,7 @@ def draw_values(canvas: Canvas, box: Box, texts: np.ndarray, rank: int) -> None:
 def block_keys(specs: Sequence[Spec]) -> list[Key]:
     """The legend for `draw_whole`."""
     keys: list[Key] = [({"fill": device_color(0), "edge": INK}, "colour and number: the device that holds a block")]
-    if specs[0].mesh.size > MOST_DEVICES:
+    if specs[0].mesh.size > MAX_DEVICES:
         keys = [({"fill": LIGHT_SLATE, "edge": INK}, "blocks, on too many devices to colour")]
     elif any(len(ranks) > 1 for spec in specs for ranks in holders(spec).values()):
         keys.append((lambda canvas, box: _draw_bands(canvas, box, (0, 1)), "several devices hold it"))

@@ -22,8 +22,8 @@ from matplotlib.textpath import text_to_path
 from toolkit.viz.figures import Picture, check_axes, figure_of
 from toolkit.viz.style import BODY, INK, LINE, MUTED, SHADES, SMALL, TITLE
 
-POINTS_AN_INCH, MARGIN, LINE_HEIGHT = 72, 8, 1.3
-MOST_ENLARGEMENT = 1.3
+POINTS_PER_INCH, MARGIN, LINE_HEIGHT = 72, 8, 1.3
+MAX_ENLARGEMENT = 1.3
 Point = tuple[float, float]
 
 
@@ -77,7 +77,7 @@ class _ScaledText(Text):
     size_on_sheet = BODY
 
     def _scaled(self) -> Any:
-        scale = self.get_transform().get_matrix()[0, 0] * POINTS_AN_INCH / self.figure.dpi
+        scale = self.get_transform().get_matrix()[0, 0] * POINTS_PER_INCH / self.figure.dpi
         self.get_fontproperties().set_size(self.size_on_sheet * scale)
         return rc_context({"text.hinting": "none"})  # hinted text does not keep its proportions
 
@@ -215,10 +215,10 @@ class Canvas:
         sheet = Box(self.left, self.top, self.right - self.left, self.bottom - self.top).grown(MARGIN)
         if self.picture is not None:
             self.picture.description = title
-            self.picture.set_size_inches(sheet.width / POINTS_AN_INCH, sheet.height / POINTS_AN_INCH)
+            self.picture.set_size_inches(sheet.width / POINTS_PER_INCH, sheet.height / POINTS_PER_INCH)
         else:  # a small diagram in large axes gets blank space, not huge letters
-            room = self.ax.get_window_extent().width * POINTS_AN_INCH / figure_of(self.ax).dpi
-            sheet = Box(sheet.x, content_top, max(sheet.width, room / MOST_ENLARGEMENT), sheet.bottom - content_top)
+            room = self.ax.get_window_extent().width * POINTS_PER_INCH / figure_of(self.ax).dpi
+            sheet = Box(sheet.x, content_top, max(sheet.width, room / MAX_ENLARGEMENT), sheet.bottom - content_top)
             for heading in self.ax.texts[content_texts:]:  # above the axes, in line with its neighbours' titles
                 heading.set_in_layout(True)
         self.ax.set(xlim=(sheet.x, sheet.right), ylim=(sheet.bottom, sheet.y), xticks=[], yticks=[])

@@ -13,7 +13,7 @@ from toolkit.viz.reading import check_type, mesh_name
 from toolkit.viz.rules import draw_captioned
 from toolkit.viz.style import DROPPED, INK, LINE, MUTED, PAPER, RED, SMALL, TINY, shortened
 
-MOST_ROWS, MOST_COLUMNS, ROOM = 8, 6, 600
+MAX_ROWS, MAX_COLUMNS, ROOM = 8, 6, 600
 CELL = Box(0, 0, 47, 16)
 SHOWN_DIGITS = 4
 
@@ -53,8 +53,8 @@ def _draw_results(canvas: Canvas, found: np.ndarray, expected: np.ndarray, headi
     with np.errstate(invalid="ignore"):
         error = np.where(ours == theirs, 0, np.nan_to_num(np.abs(ours - theirs), nan=np.inf))
     worst = np.unravel_index(error.argmax(), error.shape)
-    top, left = (at // most * most for at, most in zip(worst, (MOST_ROWS, MOST_COLUMNS), strict=True))
-    window = np.s_[top : top + MOST_ROWS, left : left + MOST_COLUMNS]
+    top, left = (at // most * most for at, most in zip(worst, (MAX_ROWS, MAX_COLUMNS), strict=True))
+    window = np.s_[top : top + MAX_ROWS, left : left + MAX_COLUMNS]
     texts = [np.char.mod(f"%.{SHOWN_DIGITS}g", each[window] + 0.0) for each in (ours, theirs)]
     x = 0.0
     for heading, table, is_found in zip(headings, texts, (True, False), strict=True):

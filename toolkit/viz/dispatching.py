@@ -17,7 +17,7 @@ from toolkit.viz.style import (
     DROPPED,
     INK,
     LINE,
-    MOST_DEVICES,
+    MAX_DEVICES,
     MUTED,
     RED,
     SLATE,
@@ -29,7 +29,7 @@ from toolkit.viz.style import (
     shortened,
 )
 
-MOST_TOKENS_LISTED, MOST_EXPERTS, MOST_BOXES, ROOM = 32, 32, 600, 400
+MAX_TOKENS_LISTED, MAX_EXPERTS, MAX_BOXES, ROOM = 32, 32, 600, 400
 EMPTY = -1
 _PADDING: dict[str, Any] = {"fill": "white", "edge": LINE}
 
@@ -52,12 +52,12 @@ def dispatch(
     if labels is not None and len(labels) != count:
         raise ValueError(f"labels: got {len(labels)}, wanted one for each of the {count} tokens")
     groups = check_integer("groups", getattr(routing, "groups", 1) if groups is None else groups, least=1)
-    experts = elided(choices.experts, MOST_EXPERTS)
+    experts = elided(choices.experts, MAX_EXPERTS)
     queues = {expert: _queue(choices, expert) for expert in experts if expert is not None}
     slots, most_dropped = (max(len(queue[part]) for queue in queues.values()) for part in (0, 1))
     if choices.is_padded and slots % groups:
         raise ValueError(f"groups: got {groups}, wanted a divisor of an expert's {slots} slots")
-    is_listed = 0 < count <= MOST_TOKENS_LISTED
+    is_listed = 0 < count <= MAX_TOKENS_LISTED
     pitch = min(ROOM / max(slots + most_dropped, 1), 22)
     height = max(count * 14 if is_listed else 0, len(experts) * 22)
     middles = {expert: (place + 0.5) * height / len(experts) for place, expert in enumerate(experts)}
@@ -65,7 +65,7 @@ def dispatch(
 
     canvas = Canvas(ax)
     left = -text_width(f"expert {choices.experts - 1}", SMALL) - 10
-    as_boxes = pitch >= 5 and (slots + most_dropped) * len(experts) <= MOST_BOXES
+    as_boxes = pitch >= 5 and (slots + most_dropped) * len(experts) <= MAX_BOXES
     for expert, middle in middles.items():
         canvas.text(-6, middle, "…" if expert is None else f"expert {expert}", SMALL, "right")
         if expert is not None:
@@ -128,7 +128,7 @@ def _draw_headings(canvas: Canvas, choices: Choices, slots: Box, groups: int, ha
     heading = "rows of y"
     if choices.is_padded and choices.slots:
         heading = counted(choices.slots // groups, "slot") + f" for each of {groups} groups" * (groups > 1)
-        for group in range(1, groups if groups <= MOST_DEVICES else 0):
+        for group in range(1, groups if groups <= MAX_DEVICES else 0):
             x = slots.width * group / groups
             canvas.line([(x, 0), (x, slots.bottom)], INK, 0.7, linestyle=(0, (1, 2)))
         canvas.line([(slots.right + 7, 0), (slots.right + 7, slots.bottom)], INK, 1.1, linestyle=(0, (5, 2)))

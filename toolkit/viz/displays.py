@@ -20,7 +20,7 @@ from toolkit.viz.rules import rule
 from toolkit.viz.style import byte_size, counted
 from toolkit.viz.tensors import tensor
 
-MOST_STEPS = 120
+MAX_STEPS = 120
 _NUMBER = re.compile(r"[\d,.%-]*")
 Bundle = tuple[dict[str, Any], dict[str, Any]]
 
@@ -50,7 +50,7 @@ def picture_bundle(picture: Any) -> Bundle:
 
 
 def _program_table(program: Program) -> str:
-    steps, rows = program.steps[:MOST_STEPS], [["step", "results", "op", "reads", "note"]]
+    steps, rows = program.steps[:MAX_STEPS], [["step", "results", "op", "reads", "note"]]
     for index, step in enumerate(steps):
         note = ", ".join(f"updates {value.name}" for value in step.mutates[:1])
         if step.collective:

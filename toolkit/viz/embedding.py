@@ -15,9 +15,9 @@ from toolkit.sharding import Spec
 from toolkit.viz.blocks import cuts
 from toolkit.viz.canvas import Box, Canvas, text_width
 from toolkit.viz.reading import mesh_name, spec_of, values_of
-from toolkit.viz.style import INK, LINE, MOST_DEVICES, MUTED, PAPER, SLATE, SMALL, TINY, counted, device_color
+from toolkit.viz.style import INK, LINE, MAX_DEVICES, MUTED, PAPER, SLATE, SMALL, TINY, counted, device_color
 
-WIDTH, HEIGHT, MOST_BARS = 560, 120, 256
+WIDTH, HEIGHT, MAX_BARS = 560, 120, 256
 
 
 def embedding_rows(ids: Any, table: Tensor | Spec, *, ax: Axes | None = None) -> Figure:
@@ -31,9 +31,9 @@ def embedding_rows(ids: Any, table: Tensor | Spec, *, ax: Axes | None = None) ->
         raise ValueError(f"ids: got {came}, wanted whole numbers from 0 to {height - 1}")
     rows, touched = np.sort(rows).astype(np.int64), np.unique(rows).astype(np.int64)
     pieces = cuts([spec], 0)
-    is_large = len(pieces) > MOST_DEVICES
+    is_large = len(pieces) > MAX_DEVICES
     owners = {spec.region(rank)[0][0]: rank for rank in reversed(range(spec.mesh.size)) if spec.region(rank)[1][0]}
-    pieces, run = [(0, height)] if is_large else pieces, -(-height // MOST_BARS)
+    pieces, run = [(0, height)] if is_large else pieces, -(-height // MAX_BARS)
     edges = [np.append(np.arange(start, stop, run), stop) for start, stop in pieces]
     counts = [np.diff(np.searchsorted(rows, each)) for each in edges]
     most = max(each.max() for each in counts)

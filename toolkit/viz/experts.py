@@ -14,7 +14,7 @@ from toolkit.viz.figures import chart, chart_legend, figure_of
 from toolkit.viz.routing import is_routing, read_routing
 from toolkit.viz.style import INK, LIGHT_RED, PAPER, RED, SLATE
 
-MOST_EXPERT_LABELS, MOST_LAYER_LABELS = 24, 6
+MAX_EXPERT_LABELS, MAX_LAYER_LABELS = 24, 6
 _KEPT: dict[str, Any] = {"facecolor": SLATE}
 _DROPPED: dict[str, Any] = {"facecolor": LIGHT_RED, "edgecolor": RED, "hatch": "////", "linewidth": 0}
 
@@ -31,7 +31,7 @@ def expert_load(routing: Any, *, capacity: int | None = None, ax: Axes | None = 
     ax = chart(ax, "Load on each expert", "expert", "tokens")
     ticks: dict[float, str] = {}
     middles, start, limit = [], 0, None
-    every = -(-sum(layer.experts for layer in layers) // MOST_EXPERT_LABELS)
+    every = -(-sum(layer.experts for layer in layers) // MAX_EXPERT_LABELS)
     for layer in layers:
         places, kept = start + np.arange(layer.experts), layer.load(layer.kept)
         ax.bar(places, kept, 0.78, **_KEPT, gid="kept")
@@ -44,7 +44,7 @@ def expert_load(routing: Any, *, capacity: int | None = None, ax: Axes | None = 
         start += layer.experts + 1
     ax.set_xticks(list(ticks), list(ticks.values()))
     if len(layers) > 1:
-        named = range(0, len(layers), -(-len(layers) // MOST_LAYER_LABELS))
+        named = range(0, len(layers), -(-len(layers) // MAX_LAYER_LABELS))
         ax.xaxis.remove_overlapping_locs = False
         ax.set_xticks([middles[index] for index in named], [f"layer {index}" for index in named], minor=True)
         ax.tick_params(axis="x", which="minor", length=0, pad=19)

@@ -22,7 +22,7 @@ from toolkit.viz.style import (
     INK,
     LIGHT_SLATE,
     LINE,
-    MOST_DEVICES,
+    MAX_DEVICES,
     MUTED,
     PAPER,
     SMALL,
@@ -35,7 +35,7 @@ from toolkit.viz.style import (
     shortened,
 )
 
-ROW, MOST_ROWS = 19, 48
+ROW, MAX_ROWS = 19, 48
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
@@ -48,9 +48,9 @@ def holdings(tensors: Module | Mapping[str, Tensor], *, ax: Axes | None = None) 
     mesh = next((value.mesh for value in named.values() if value.mesh), ONE_DEVICE)
     specs = {name: _on_mesh(name, value, mesh) for name, value in named.items()}
     rows = _folded(specs)
-    ranks = elided(mesh.size, MOST_DEVICES, kept=7)
+    ranks = elided(mesh.size, MAX_DEVICES, kept=7)
     pitch = min(max(400 / len(ranks), 12), 54)
-    name_right = -max(64, *(text_width(str(spec), SMALL, mono=True) for _, spec in rows[:MOST_ROWS])) - 22
+    name_right = -max(64, *(text_width(str(spec), SMALL, mono=True) for _, spec in rows[:MAX_ROWS])) - 22
 
     canvas = Canvas(ax)
     canvas.text(name_right, -ROW / 2, "tensor", SMALL, "right", MUTED)
@@ -59,7 +59,7 @@ def holdings(tensors: Module | Mapping[str, Tensor], *, ax: Axes | None = None) 
     cells = [Box(column * pitch, 0, pitch * 0.88, ROW - 5) for column in range(len(ranks))]
     for cell, rank in zip(cells, ranks, strict=True):
         _heading(canvas, cell._replace(y=2.5 - ROW), rank)
-    for index, (name, spec) in enumerate(rows[:MOST_ROWS]):
+    for index, (name, spec) in enumerate(rows[:MAX_ROWS]):
         middle, copies = (index + 0.5) * ROW + 3, _copies(spec)
         is_copy = copies == mesh.size > 1
         canvas.text(name_right, middle, shortened(name), SMALL, "right", MUTED if is_copy else INK)
@@ -69,8 +69,8 @@ def holdings(tensors: Module | Mapping[str, Tensor], *, ax: Axes | None = None) 
                 _slice(canvas, cell._replace(y=middle - cell.height / 2), spec, rank, is_copy)
         stored = "replicated" if is_copy else "once" if copies == 1 else f"{copies:,} times"
         canvas.text(len(ranks) * pitch + 6, middle, stored, SMALL, color=MUTED if is_copy else INK)
-    if len(rows) > MOST_ROWS:
-        canvas.note(f"… and {counted(len(rows) - MOST_ROWS, 'more row')}")
+    if len(rows) > MAX_ROWS:
+        canvas.note(f"… and {counted(len(rows) - MAX_ROWS, 'more row')}")
     keys = [({"fill": LIGHT_SLATE}, "in its colour: a device's slice"), ({"fill": "white", "edge": LINE}, "not held")]
     keys.append(({"fill": blend(LIGHT_SLATE, "white", 0.7)}, "pale: a full copy on every device"))
     if mesh.size > 1:

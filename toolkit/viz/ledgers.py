@@ -10,14 +10,14 @@ from toolkit.viz.canvas import Box, Canvas
 from toolkit.viz.reading import check_type
 from toolkit.viz.style import LIGHT_SLATE, MUTED, SLATE, SMALL, byte_size, counted, shortened
 
-ROW, BAR, MOST_ROWS = 25, 230, 24
+ROW, BAR, MAX_ROWS = 25, 230, 24
 
 
 def ledger(log: Ledger, *, ax: Axes | None = None) -> Figure:
     """A bar for each kind of collective, in order of first use, with its bytes for one device and its reason."""
     check_type("log", log, Ledger, "what `with tk.ledger() as log` gives")
     groups = {key: [entry.bytes_per_device for entry in entries] for key, entries in log._groups().items()}
-    largest = sorted(groups, key=lambda key: -sum(groups[key]))[:MOST_ROWS]
+    largest = sorted(groups, key=lambda key: -sum(groups[key]))[:MAX_ROWS]
     canvas = Canvas(ax)
     for row, key in enumerate(key for key in groups if key in largest):
         (phase, op, collective, axis, reason), size, y = key, sum(groups[key]), row * ROW
@@ -29,7 +29,7 @@ def ledger(log: Ledger, *, ax: Axes | None = None) -> Figure:
         canvas.text(bar.right + 5, bar.centre[1], byte_size(size) + calls, SMALL)
     if groups:
         canvas.legend([({"fill": SLATE}, "forward"), ({"fill": LIGHT_SLATE}, "backward")])
-    if len(groups) > MOST_ROWS:
-        canvas.note(f"{counted(len(groups) - MOST_ROWS, 'smaller kind')} not shown.")
+    if len(groups) > MAX_ROWS:
+        canvas.note(f"{counted(len(groups) - MAX_ROWS, 'smaller kind')} not shown.")
     summary = f"{counted(len(log.entries), 'collective')}; each device sends {byte_size(log.bytes_per_device)}"
     return canvas.finish("The ledger", summary)

@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 from toolkit.sharding import Mesh
 from toolkit.viz.canvas import Box, Canvas, text_width
 from toolkit.viz.reading import check_type, mesh_name
-from toolkit.viz.style import BODY, INK, MOST_DEVICES, MUTED, SMALL, TINY, counted, device_color, elided, shortened
+from toolkit.viz.style import BODY, INK, MAX_DEVICES, MUTED, SMALL, TINY, counted, device_color, elided, shortened
 
-MOST_IN_LINE, MOST_PANELS, GAP = 8, 16, 6
+MAX_IN_LINE, MAX_PANELS, GAP = 8, 16, 6
 Line = Sequence[int | None]
 
 
@@ -23,13 +23,13 @@ def lay_out(canvas: Canvas, mesh: Mesh, x: float, y: float, cell: Box, room: flo
     """Label a grid of cells of that size, and give each rank's. The last axis runs across, the one before it down."""
     names = [None, None, *(shortened(name, 12) for name in mesh.axis_names)][-max(mesh.ndim, 2) :]
     shape = (1, 1, *mesh.shape)[-len(names) :]
-    most = MOST_DEVICES if mesh.size <= MOST_DEVICES else 4 if mesh.ndim > 2 else MOST_IN_LINE
+    most = MAX_DEVICES if mesh.size <= MAX_DEVICES else 4 if mesh.ndim > 2 else MAX_IN_LINE
     *leading, rows, columns = (elided(size, most) for size in shape)
     row_labels = {row: _place(names[-2], row) for row in rows}
     margin = max(text_width(label, SMALL) for label in row_labels.values()) + GAP
     across = max(cell.width, *(text_width(_place(names[-1], column), SMALL) for column in columns)) + GAP
     corners = itertools.product(*([at for at in line if at is not None] for line in leading))
-    panels = itertools.product(itertools.islice(corners, MOST_PANELS), _chunks(rows), _chunks(columns))
+    panels = itertools.product(itertools.islice(corners, MAX_PANELS), _chunks(rows), _chunks(columns))
     cells, left, bottom = {}, x, y
     for corner, some_rows, some_columns in panels:
         width = margin + across * len(some_columns)
@@ -59,7 +59,7 @@ def _place(name: str | None, index: int | None) -> str:
 
 
 def _chunks(line: Line) -> list[Line]:
-    return [line[start : start + MOST_IN_LINE] for start in range(0, len(line), MOST_IN_LINE)]
+    return [line[start : start + MAX_IN_LINE] for start in range(0, len(line), MAX_IN_LINE)]
 
 
 def draw_chip(canvas: Canvas, box: Box, rank: int, size: float = SMALL) -> None:
@@ -89,12 +89,12 @@ def mesh(mesh: Mesh, axis: str | int | None = None, *, ax: Axes | None = None) -
 
 def _draw_groups(canvas: Canvas, mesh: Mesh, dim: int, room: float) -> None:
     size, stride = mesh.shape[dim], math.prod(mesh.shape[dim + 1 :])
-    count, is_large = mesh.size // size, mesh.size > MOST_DEVICES
+    count, is_large = mesh.size // size, mesh.size > MAX_DEVICES
     heading = f"A collective over {shortened(mesh.axis_names[dim], 24)} runs in {counted(count, 'group')} of {size:,}"
     x, y = 0.0, canvas.text(0, canvas.bottom + 18, heading).bottom + 5
     chip = Box(0, 0, max(17, text_width(str(mesh.size - 1), SMALL) + 4), 14)
     members, pitch = elided(size, 5 if is_large else 16), chip.width + 5
-    for index in elided(count, 4 if is_large else MOST_DEVICES):
+    for index in elided(count, 4 if is_large else MAX_DEVICES):
         width = 10 if index is None else pitch * len(members) - 5
         if x and x + width > room:
             x, y = 0.0, y + chip.height + 6

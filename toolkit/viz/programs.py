@@ -18,7 +18,7 @@ from toolkit.viz.figures import chart, chart_legend, figure_of
 from toolkit.viz.reading import check_type
 from toolkit.viz.style import DASHES, INK, LIGHT_SLATE, MUTED, PAPER, SLATE, SMALL, byte_size, counted, shortened
 
-ROW, LANE, MOST_STEPS = 15, 11, 80
+ROW, LANE, MAX_STEPS = 15, 11, 80
 _NODES: dict[str, dict[str, Any]] = {
     "input": {"marker": "s", "markerfacecolor": "white", "markersize": 5.5},
     "op": {"marker": "o", "markerfacecolor": "white", "markersize": 6},
@@ -49,7 +49,7 @@ def program(traced: Program | Trace, steps: slice = slice(None), *, ax: Axes | N
     """A row for each step, with lines that carry each result to its readers. It shows the first 80 of `steps`."""
     programs = passes(traced)
     check_type("steps", steps, slice, "a slice")
-    graphs = [_nodes(each, each.steps[steps][:MOST_STEPS]) for each in programs]
+    graphs = [_nodes(each, each.steps[steps][:MAX_STEPS]) for each in programs]
     routes = [_route(nodes) for nodes in graphs]
     names = (max(max(lanes, default=0) for lanes, _ in routes) + 1) * LANE + 6
     every = [node for nodes in graphs for node in nodes]
@@ -73,7 +73,7 @@ def program(traced: Program | Trace, steps: slice = slice(None), *, ax: Axes | N
             canvas.text(names, y, node.name, SMALL, color=MUTED if node.kind == "input" else INK, bold=sends)
             canvas.text(results, y, _results(node), SMALL, mono=True)
             canvas.text(remarks, y, node.remark, SMALL, color=INK if sends else MUTED)
-        if hidden := len(each.steps) - len(each.steps[steps][:MOST_STEPS]):
+        if hidden := len(each.steps) - len(each.steps[steps][:MAX_STEPS]):
             canvas.note(f"{counted(hidden, 'more step')}; choose them with steps=slice(start, stop).")
         top = canvas.bottom + 20
     canvas.legend([_key(kind) for kind in _NODES if any(node.kind == kind for node in every)])
@@ -84,7 +84,7 @@ def program(traced: Program | Trace, steps: slice = slice(None), *, ax: Axes | N
 
 def _nodes(program: Program, steps: Sequence[Step]) -> list[_Node]:
     outside, saved = {*program.parameters, *program.restored}, set(program.saved)
-    nodes = [_Node("input", "input", (), [value], "") for value in program.inputs[:MOST_STEPS]]
+    nodes = [_Node("input", "input", (), [value], "") for value in program.inputs[:MAX_STEPS]]
     for step in steps:
         inputs, outputs = present(step.inputs), present(step.outputs)
         kind = "collective" if step.collective else "op" if saved.isdisjoint(outputs) else list(_NODES)[2]

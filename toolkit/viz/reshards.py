@@ -22,7 +22,7 @@ from toolkit.viz.reading import mesh_name, spec_of
 from toolkit.viz.style import MUTED, SLATE, SMALL, TINY, byte_size, device_color, shortened
 from toolkit.viz.transfers import draw_matrix, pairwise_elements, shown_ranks
 
-MOST_CARDS = 8
+MAX_CARDS = 8
 _MEANINGS = {
     "slice": "each keeps a part of its copy",
     "make_partial": "the copy will count only once",
@@ -60,7 +60,7 @@ def reshard(
     dtype = as_dtype(getattr(source, "dtype", "float32") if dtype is None else dtype)
     steps = bytes_sent(first, last, dtype)
     states, mesh = [first, *(step.target for step in steps)], first.mesh
-    has_cards = mesh.size <= MOST_CARDS
+    has_cards = mesh.size <= MAX_CARDS
     view = View(states, *((130, 78) if has_cards else (200, 110)))
     card = View(states, 62 if mesh.size <= 4 else 42, 46)
     pitch, left = max(card.width, 30) + 9, 205 if has_cards else 225

@@ -14,7 +14,7 @@ DROPPED: dict[str, Any] = {"fill": LIGHT_RED, "edge": RED, "width": 0.5}
 DASHES = ((0, (5, 2)), (0, (1, 1.5)), (0, (6, 2, 1, 2)), (0, (10, 3)))
 
 TITLE, BODY, SMALL, TINY = 12.0, 9.0, 8.0, 6.5
-MOST_DEVICES = 64
+MAX_DEVICES = 64
 """Larger meshes are summarised."""
 
 # Paul Tol's "light" scheme, which is made for colour-blind readers and for dark labels.

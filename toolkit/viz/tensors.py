@@ -11,13 +11,13 @@ from matplotlib.figure import Figure
 from toolkit.core.tensor import Tensor
 from toolkit.dtypes import FLOATS
 from toolkit.sharding import Partial, Shard, Spec
-from toolkit.viz.blocks import MOST_SHEETS, View, block_keys, cuts, draw_held, draw_values, draw_whole
+from toolkit.viz.blocks import MAX_SHEETS, View, block_keys, cuts, draw_held, draw_values, draw_whole
 from toolkit.viz.canvas import Box, Canvas, text_width
 from toolkit.viz.meshes import draw_chip, lay_out
 from toolkit.viz.reading import mesh_name, spec_of
-from toolkit.viz.style import INK, MOST_DEVICES, MUTED, SMALL, TINY, shortened
+from toolkit.viz.style import INK, MAX_DEVICES, MUTED, SMALL, TINY, shortened
 
-MOST_VALUES_A_SIDE = 8
+MAX_VALUES_PER_SIDE = 8
 
 
 def tensor(value: Tensor | Spec, axes: Sequence[str] | None = None, *, ax: Axes | None = None) -> Figure:
@@ -35,7 +35,7 @@ def tensor(value: Tensor | Spec, axes: Sequence[str] | None = None, *, ax: Axes 
     label_axes(canvas, view, spec, whole, names)
     canvas.text(0, 0, "the whole tensor", bold=True)
 
-    if spec.mesh.size <= MOST_DEVICES:
+    if spec.mesh.size <= MAX_DEVICES:
         _draw_devices(canvas, spec, value)
     else:
         canvas.note(f"A device holds at most {list(spec.region(0)[1])}.", INK)
@@ -86,8 +86,8 @@ def label_axes(canvas: Canvas, view: View, spec: Spec, whole: Box, names: Sequen
                 f"{names[axis]}: {start}:{stop}" for axis, (start, stop) in zip(view.sheet_axes, spans, strict=True)
             )
             canvas.label(Box(frame.x, frame.bottom + 1, frame.width, 9), ", ".join(parts), TINY, MUTED)
-    if view.sheet_count > MOST_SHEETS:
-        canvas.note(f"The first {MOST_SHEETS} of {view.sheet_count:,} sheets are shown.")
+    if view.sheet_count > MAX_SHEETS:
+        canvas.note(f"The first {MAX_SHEETS} of {view.sheet_count:,} sheets are shown.")
 
 
 def _edges(spec: Spec, axis: int, room: float) -> list[tuple[float, str]]:
@@ -103,7 +103,7 @@ def _edges(spec: Spec, axis: int, room: float) -> list[tuple[float, str]]:
 
 def _card(spec: Spec, value: Tensor | Spec) -> tuple[View, list[np.ndarray]]:
     """The view of one device's block, and each device's values if they are to be written there."""
-    is_small = spec.ndim <= 2 and spec.mesh.size <= 8 and all(0 < size <= MOST_VALUES_A_SIDE for size in spec.shape)
+    is_small = spec.ndim <= 2 and spec.mesh.size <= 8 and all(0 < size <= MAX_VALUES_PER_SIDE for size in spec.shape)
     if is_small and isinstance(value, Tensor) and value.device != "meta" and spec.mesh.comm == "local":
         rows, columns = (1, 1, *spec.shape)[-2:]
         form = "%.3g" if value.dtype in FLOATS else "%d"

@@ -19,12 +19,12 @@ from toolkit.viz.canvas import Box, Canvas
 from toolkit.viz.meshes import draw_chip
 from toolkit.viz.reading import mesh_name
 from toolkit.viz.routing import Choices, is_routing, read_routing
-from toolkit.viz.style import INK, LINE, MOST_DEVICES, MUTED, SHADES, SMALL, TINY, byte_size, counted
+from toolkit.viz.style import INK, LINE, MAX_DEVICES, MUTED, SHADES, SMALL, TINY, byte_size, counted
 
 
 def shown_ranks(mesh: Mesh, dim: int) -> Sequence[int]:
     """Every rank, or on a large mesh the first few of device 0's group."""
-    return range(mesh.size) if mesh.size <= MOST_DEVICES else mesh.group(0, dim)[:16]
+    return range(mesh.size) if mesh.size <= MAX_DEVICES else mesh.group(0, dim)[:16]
 
 
 def pairwise_elements(step: Step, ranks: Sequence[int]) -> np.ndarray:

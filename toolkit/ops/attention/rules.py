@@ -16,7 +16,7 @@ def _notation(text: str, q: Spec, k: Spec) -> Notation:
         # Every device needs the one shared head, and so has a part of its gradient.
         return Notation(text.format(kv="b111"))
 
-    def cuts_a_group(letter: str, counts: tuple[int, ...]) -> str | None:
+    def cuts_per_group(letter: str, counts: tuple[int, ...]) -> str | None:
         if letter != "h" or heads == kv_heads:
             return None
         group = heads // kv_heads
@@ -25,7 +25,7 @@ def _notation(text: str, q: Spec, k: Spec) -> Notation:
             return None
         return f"the split would part some of the {heads} query heads from their {kv_heads} key-value heads"
 
-    return Notation(text.format(kv="b1h1"), veto=cuts_a_group)
+    return Notation(text.format(kv="b1h1"), veto=cuts_per_group)
 
 
 @einsum_rule

@@ -84,19 +84,12 @@ def elementwise(ctx: Any, /, *arrays: DeviceArray | None, **attrs: Any) -> None:
 
 @functools.cache
 def _rowwise_kernel(name: str, plan: Schedule, layout: RowLayout) -> Any:
-    slots, held_length, compute = layout.slots, layout.held, layout.compute
-    loop, locate, rows_of_team, row_sum, row_max = (
-        layout.loop,
-        layout.locate,
-        layout.rows_of_team,
-        layout.sum,
-        layout.max,
-    )
+    compute = layout.compute
     apply_sweep = rowwise_formula(plan, np.dtype(compute), layout.width)
     sweeps, held_rows, lowest = len(plan.sweeps), max(plan.held, 1), compute(-math.inf)
     maxima = sum(1 << index for index, sweep in enumerate(plan.sweeps) if sweep.reduction == "max")
 
-    def rowwise(outputs, inputs, scratch, rows, columns, rows_per_block):
+    def rowwise(outputs, inputs, scratch, rows, columns):
         """One warp per row, or one block if the row is too wide for a warp's registers.
 
         Each sweep but the last reduces a term along the row. What a later sweep needs stays in `held`, so that global
@@ -104,21 +97,19 @@ def _rowwise_kernel(name: str, plan: Schedule, layout: RowLayout) -> Any:
         """
         smem_reduce = cuda.shared.array(WARP_SIZE, compute)
         statistics = cuda.local.array(sweeps, compute)
-        in_registers = cuda.local.array((held_rows, held_length), compute, alignment=16)
+        in_registers = cuda.local.array((held_rows, layout.held), compute, alignment=16)
         held = in_registers if scratch is None else scratch[cuda.blockIdx.x]
-        row, stop, step = rows_of_team(rows, rows_per_block)
-        while row < stop:
+        for row in layout.rows(rows):
             for sweep in unrolled(sweeps):
                 takes_max = maxima >> sweep & 1
                 acc = lowest if takes_max else compute(0)
-                for slot in loop(slots):
-                    column, place, is_inside = locate(slot, columns)
+                for slot in layout.loop(layout.slots):
+                    column, place, is_inside = layout.locate(slot, columns)
                     if is_inside:
                         term = apply_sweep(sweep, outputs, inputs, held, statistics, row, columns, column, place)
                         acc = maximum(acc, vector_max(term)) if takes_max else acc + vector_sum(term)
                 if sweep < sweeps - 1:
-                    statistics[sweep] = row_max(acc, smem_reduce) if takes_max else row_sum(acc, smem_reduce)
-            row = uint32(row + step)
+                    statistics[sweep] = layout.max(acc, smem_reduce) if takes_max else layout.sum(acc, smem_reduce)
 
     return cuda.jit(launch_bounds=layout.launch_bounds(256 // held_rows))(_named(rowwise, name))
 
@@ -135,8 +126,7 @@ def rowwise(ctx: Any, /, *arrays: DeviceArray | None, **attrs: Any) -> None:
         else _number(named[name], compute)
         for name in names
     ]
-    rows_per_block = layout.rows_per_block(rows, MAX_ROWS_PER_BLOCK)
-    blocks = blocks_for(rows, rows_per_block)
+    blocks = layout.blocks(rows, MAX_ROWS_PER_BLOCK)
     scratch = layout.scratch(ctx, blocks, max(plan.held, 1))
-    args = tuple(flat(*outputs)), tuple(inputs or [0]), scratch, uint32(rows), uint32(columns), uint32(rows_per_block)
+    args = tuple(flat(*outputs)), tuple(inputs or [0]), scratch, uint32(rows), uint32(columns)
     ctx.launch(_rowwise_kernel(ctx.op.name, plan, layout), blocks, layout.block, *args)

@@ -12,7 +12,7 @@ from toolkit.simd import vectors as simd
 from toolkit.simd.jit import inline, kernel
 from toolkit.simd.random import bits_to_mask, keep_bits
 
-BITS_A_DRAW = 64
+BITS_PER_DRAW = 64
 
 
 @inline
@@ -29,9 +29,9 @@ def dropout_rows(start, stop, out, x, key, first_row, layout, first_column, limi
     width = x.shape[1]
     for row in range(start, stop):
         row_in_whole = global_row(row, first_row, layout)
-        for first in range(0, width, BITS_A_DRAW):
+        for first in range(0, width, BITS_PER_DRAW):
             bits = keep_bits(key, row_in_whole, first_column + first, limit)
-            for column in range(first, min(first + BITS_A_DRAW, width), simd.lanes(x)):
+            for column in range(first, min(first + BITS_PER_DRAW, width), simd.lanes(x)):
                 values = simd.load_part(x, row * width + column, width - column, 0)
                 kept = simd.select(bits_to_mask(x, bits >> (column - first)), values * keep_scale, 0)
                 simd.store_part(out, row * width + column, width - column, kept)

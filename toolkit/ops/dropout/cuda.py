@@ -31,7 +31,7 @@ from toolkit.philox import threshold
 def _kernel(width: int) -> Any:
     @cuda.jit
     def dropout(out, x, key, columns, first_row, row_axes, first_column, limit, keep_scale):
-        """One thread a pack. It finds the pack's global row and column, and draws the bits that belong there."""
+        """One thread per vector. It finds the vector's global row and column, and draws the bits that belong there."""
         first = uint32(thread_index() * width)
         if first < x.size:
             row, column = divmod32(first, columns)

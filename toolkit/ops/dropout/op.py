@@ -11,15 +11,15 @@ from toolkit.core.tensor import Tensor
 from toolkit.dtypes import int64
 from toolkit.ops.dropout import rules
 
-MOST_ROWS = 2**31 - 1
+MAX_ROWS = 2**31 - 1
 
 
 def check_key(key: TensorType | None, x: TensorType) -> None:
     """For any op that drops elements of `x`."""
     check_dtype("key", key, int64)
     check_shape("key", key, 2)
-    if key is not None and math.prod(x.shape[:-1]) > MOST_ROWS:
-        raise ValueError(f"x: got shape {x.shape}, wanted at most {MOST_ROWS:,} rows for dropout")
+    if key is not None and math.prod(x.shape[:-1]) > MAX_ROWS:
+        raise ValueError(f"x: got shape {x.shape}, wanted at most {MAX_ROWS:,} rows for dropout")
 
 
 def _infer(x: TensorType, key: TensorType, *, rate: float, keep_scale: float) -> TensorType:

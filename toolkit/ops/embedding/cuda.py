@@ -29,7 +29,7 @@ from toolkit.ops.embedding.selected_rows.ids import shard_section
 def _lookup_kernel(width: int) -> Any:
     @cuda.jit
     def look_up(errors, out, table, ids, section):
-        """One thread a pack of `out`. It writes zeros for padding, and for a row that another device holds."""
+        """One thread per vector of `out`. It writes zeros for padding, and for a row that another device holds."""
         first = uint32(thread_index() * width)
         if first >= out.size:
             return

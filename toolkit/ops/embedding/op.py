@@ -8,7 +8,7 @@ from toolkit.core.arguments import check_dtype, check_given, check_integer, chec
 from toolkit.core.call import Call
 from toolkit.core.creation import as_tensors
 from toolkit.core.op import Op, TensorType, launchers
-from toolkit.core.selected_rows import MOST_ROWS, SelectedRows
+from toolkit.core.selected_rows import MAX_ROWS, SelectedRows
 from toolkit.core.tape import no_grad
 from toolkit.core.tensor import Tensor
 from toolkit.dtypes import int64
@@ -26,8 +26,8 @@ def _check_table(name: str, table: Any) -> None:
     check_given(**{name: table})
     check_dtype(name, table)
     check_shape(name, table, "rows", "width")
-    if table.shape[0] > MOST_ROWS:
-        raise ValueError(f"{name}: got shape {table.shape}, wanted at most {MOST_ROWS:,} rows")
+    if table.shape[0] > MAX_ROWS:
+        raise ValueError(f"{name}: got shape {table.shape}, wanted at most {MAX_ROWS:,} rows")
 
 
 def _infer(ids: Any, table: Any, *, padding_idx: int | None = NO_PADDING, sparse: bool = False) -> TensorType:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy import uint64
 
 from toolkit.core.context import Context
-from toolkit.core.selected_rows import EMPTY, MOST_ROWS
+from toolkit.core.selected_rows import EMPTY, MAX_ROWS
 from toolkit.core.widen import in_float32
 from toolkit.ops.embedding.selected_rows.cpu import sum_by_id
 from toolkit.ops.embedding.selected_rows.ids import selected_section
@@ -171,7 +171,7 @@ def take_grad(
     rows = _rows(ctx, indices, subscripted_axes(ctx, "x_grad", x_grad, dim, attrs["numbers"], attrs["wraps"]))
     values, x_grad = around(out_grad, dim, indices.ndim - 1), around(x_grad, dim, len(indices))
     outer, held, inner = x_grad.shape
-    if outer == 1 and inner >= MIN_SORTED_WIDTH and max(held, rows.size) <= MOST_ROWS:
+    if outer == 1 and inner >= MIN_SORTED_WIDTH and max(held, rows.size) <= MAX_ROWS:
         sum_by_id(ctx, x_grad[0], rows, values, selected_section(held))
     else:
         ctx.fill(x_grad, 0)

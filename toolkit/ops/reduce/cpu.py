@@ -27,7 +27,7 @@ def _sum_of(values, total):
 
 @kernel
 def reduce_chunks(start, stop, out, x, chunk, takes_max, neutral, divisor):
-    """One task a chunk: x [outer, length, inner] to out [outer, chunks, inner]."""
+    """One task per chunk: x [outer, length, inner] to out [outer, chunks, inner]."""
     for task in range(start, stop):
         row, chunk_index = divmod(task, out.shape[1])
         block, totals = x[row, chunk_index * chunk : (chunk_index + 1) * chunk], out[row, chunk_index]

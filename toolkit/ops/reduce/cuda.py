@@ -40,7 +40,7 @@ def _stage_kernel(width: int, compute: Any) -> Any:
     def reduce_chunks(out, x, chunk, takes_max, neutral, divisor):
         """x [outer, length, inner] to out [outer, chunks, inner].
 
-        In a block, threadIdx.x picks a pack of `inner`, threadIdx.y strides along one chunk, and threadIdx.z picks
+        In a block, threadIdx.x picks a vector of `inner`, threadIdx.y strides along one chunk, and threadIdx.z picks
         the chunk. The threads of a chunk then meet in a tree in shared memory.
         """
         totals = cuda.shared.array(slots, compute, alignment=16)
@@ -90,8 +90,8 @@ def _chunk_rule(multiprocessors: int) -> Callable[[int, int, int], int]:
 
 
 def _chunk_length(enough_threads: int, outer: int, length: int, inner: int) -> int:
-    threads_a_chunk = max(inner, THREADS) if length >= THREADS else inner
-    chunks = max(enough_threads // (outer * threads_a_chunk), 1)
+    threads_per_chunk = max(inner, THREADS) if length >= THREADS else inner
+    chunks = max(enough_threads // (outer * threads_per_chunk), 1)
     return max(-(-length // chunks), LEAST_CHUNK * (WARP_SIZE if inner == 1 else 1))
 
 

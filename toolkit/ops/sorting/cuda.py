@@ -43,7 +43,7 @@ def grid_warp_index():
 
 @cuda.jit
 def scan_blocks(values, block_totals):
-    """One thread a value. It becomes the sum of the values before it in its block."""
+    """One thread per value. It becomes the sum of the values before it in its block."""
     warp_totals = cuda.shared.array(WARPS, int32)
     index, lane = thread_index(), lane_index()
     value = load(values, index) if index < values.size else int32(0)
@@ -82,7 +82,7 @@ def exclusive_scan(ctx: Context, values: DeviceArray) -> None:
 
 @cuda.jit
 def rank_in_tiles(ranks, counts, keys, tiles, shift, mask):
-    """One warp a tile, 32 entries at a time. counts[digit, tile] is the warp's own, so it needs no atomics."""
+    """One warp per tile, 32 entries at a time. counts[digit, tile] is the warp's own, so it needs no atomics."""
     tile, lane = grid_warp_index(), lane_index()
     if tile >= tiles:
         return
@@ -125,7 +125,7 @@ def sorted_place(ranks, starts, tiles, entry, key):
 
 @cuda.jit
 def move_by_digit(new_keys, new_order, keys, order, ranks, starts, tiles, shift):
-    """One thread an entry. The first pass numbers the entries."""
+    """One thread per entry. The first pass numbers the entries."""
     entry = thread_index()
     if entry < keys.size:
         key = load(keys, entry)

@@ -1,4 +1,4 @@
-"""Sorting the ids makes each row's terms a *span* of the sorted order, which one thread a pack then adds up."""
+"""Sorting the ids makes each row's terms a *span* of the sorted order, which one thread per vector then adds up."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def checked_row(errors, row_id, section):
 
 @cuda.jit
 def find_rows(errors, rows, ids, section, otherwise):
-    """One thread an id."""
+    """One thread per id."""
     index = thread_index()
     if index < ids.size:
         row = checked_row(errors, load(ids, index), section)
@@ -74,7 +74,7 @@ def flag_span_starts(flags, keys):
 
 @cuda.jit
 def mark_spans(spans, rows, spans_before, keys, held):
-    """One thread a sorted key. A span is stored at its row or, given `rows`, in the next free slot."""
+    """One thread per sorted key. A span is stored at its row or, given `rows`, in the next free slot."""
     place = thread_index()
     if place >= keys.size or load(keys, place) == held:
         return
@@ -94,7 +94,7 @@ def mark_spans(spans, rows, spans_before, keys, held):
 def _sum_kernels(width: int) -> tuple[Any, Any]:
     @cuda.jit
     def sum_chunks(chunk_sums, value, order, keys, held):
-        """One thread a pack of a chunk of the sorted order. A chunk that mixes rows is left out."""
+        """One thread per vector of a chunk of the sorted order. A chunk that mixes rows is left out."""
         first = uint32(thread_index() * width)
         if first >= chunk_sums.size:
             return
@@ -109,7 +109,7 @@ def _sum_kernels(width: int) -> tuple[Any, Any]:
 
     @cuda.jit
     def sum_spans(out, spans, value, order, chunk_sums):
-        """One thread a pack of `out`. It walks its span in order, a whole chunk at a time where it can."""
+        """One thread per vector of `out`. It walks its span in order, a whole chunk at a time where it can."""
         first = uint32(thread_index() * width)
         if first >= out.size:
             return

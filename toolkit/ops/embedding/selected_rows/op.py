@@ -4,20 +4,20 @@ from typing import Any
 
 from toolkit.core.arguments import check_dtype, check_given, check_integer, check_shape
 from toolkit.core.op import Op, TensorType, launchers
-from toolkit.core.selected_rows import EMPTY, MOST_ROWS
+from toolkit.core.selected_rows import EMPTY, MAX_ROWS
 from toolkit.core.tensor import Tensor
 from toolkit.dtypes import INDICES, int64
 from toolkit.ops.embedding.selected_rows import rules
 
-MOST_IDS = 2**31 - 1
+MAX_IDS = 2**31 - 1
 
 
 def check_ids(ids: TensorType, height: int) -> None:
     check_given(ids=ids)
     check_dtype("ids", ids, INDICES)
-    check_integer("height", height, 0, MOST_ROWS)
-    if ids.size > MOST_IDS:
-        raise ValueError(f"ids: got shape {ids.shape}, wanted at most {MOST_IDS:,} ids")
+    check_integer("height", height, 0, MAX_ROWS)
+    if ids.size > MAX_IDS:
+        raise ValueError(f"ids: got shape {ids.shape}, wanted at most {MAX_IDS:,} ids")
 
 
 def _check_value(ids: TensorType, value: TensorType, height: int) -> None:

@@ -1,5 +1,5 @@
-"""One block a row. With an odd vocabulary a row starts anywhere, so it is cut at the 128-bit boundaries of the whole
-array: a *body* of aligned packs, and at most a pack's worth of single elements at each *edge*.
+"""One block per row. With an odd vocabulary a row starts anywhere, so it is cut at the 128-bit boundaries of the whole
+array: a *body* of aligned vectors, and at most a vector's worth of single elements at each *edge*.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ NARROW_ROW = 2048  # up to here, one warp is enough for a row
 
 @device_function
 def _cut(first, columns, width):
-    """For this thread: its first pack of the body, the body's end, and its element of an edge, if it has one."""
+    """For this thread: its first vector of the body, the body's end, and its element of an edge, if it has one."""
     end = uint32(first + columns)
     body = min(uint32(uint32(first + width - 1) & uint32(-width)), end)
     body_end = max(uint32(end & uint32(-width)), body)

@@ -40,7 +40,7 @@ def aux_loss(loss, gate_sums, expert_offset, scale):
 
 @cuda.jit
 def aux_loss_backward(gates_grad, expert_offset, loss_grad, scale):
-    """One thread a gate. Every token has the same gradient."""
+    """One thread per gate. Every token has the same gradient."""
     index = thread_index()
     if index < gates_grad.size:
         expert = divmod32(index, expert_offset.size)[1]

@@ -40,7 +40,7 @@ is_dropped, local_row = device_function(addressing.is_dropped), device_function(
 
 @cuda.jit
 def locate_rows(errors, rows, used, weights, scatter_index, slots, first_token):
-    """One thread a pair. It finds the pair's row in this shard, and marks it in `used` if its weight is not zero."""
+    """One thread per pair. It finds the pair's row in this shard, and marks it in `used` if its weight is not zero."""
     pair = thread_index()
     if pair >= weights.size:
         return
@@ -71,7 +71,7 @@ def locate(
 def _zero_kernel(width: int) -> Any:
     @cuda.jit
     def zero_unused_rows(buffer, used):
-        """One warp a row."""
+        """One warp per row."""
         row, columns = grid_warp_index(), buffer.shape[1]
         if row < used.size and load(used, row) == 0:
             for column in range(lane_index() * width, columns, WARP_SIZE * width):
@@ -89,7 +89,7 @@ def zero_unused(ctx: Context, buffer: DeviceArray, used: DeviceArray) -> None:
 def _gather_kernel(width: int) -> Any:
     @cuda.jit
     def gather_rows(out, buffer, rows, weights):
-        """One thread a pack of `out`: the sum of its token's rows, weighted unless `weights` is None."""
+        """One thread per vector of `out`: the sum of its token's rows, weighted unless `weights` is None."""
         first = uint32(thread_index() * width)
         if first >= out.size:
             return
@@ -116,7 +116,7 @@ def gather(ctx: Context, out: DeviceArray, buffer: DeviceArray, rows: DeviceArra
 def _backward_kernel(width: int) -> Any:
     @cuda.jit
     def combine_backward(y_grad, weights_grad, y, weights, rows, out_grad):
-        """One warp a token: y_grad[row] = weight * out_grad[token], and weight_grad = dot(out_grad[token], y[row]).
+        """One warp per token: y_grad[row] = weight * out_grad[token], and weight_grad = dot(out_grad[token], y[row]).
 
         Lane j looks after choice j: it shares that row and weight with the warp, and keeps that dot product.
         """

@@ -11,7 +11,7 @@ from toolkit.dtypes import INDICES
 from toolkit.ops.moe.combine import rules
 from toolkit.ops.moe.combine.rules import PER_SHARD, Groups
 
-MOST_ROWS = 2**31 - 1
+MAX_ROWS = 2**31 - 1
 """`scatter_index` is int32."""
 
 
@@ -37,8 +37,8 @@ def check_buffer(name: str, buffer: TensorType, groups: Groups) -> None:
     check_groups(groups)
     if buffer.ndim not in (2, 3):
         raise ValueError(f"{name}: got shape {buffer.shape}, wanted [experts, slots, width] or [rows, width]")
-    if buffer.size > MOST_ROWS * buffer.shape[-1]:
-        raise ValueError(f"{name}: got shape {buffer.shape}, wanted at most {MOST_ROWS:,} rows")
+    if buffer.size > MAX_ROWS * buffer.shape[-1]:
+        raise ValueError(f"{name}: got shape {buffer.shape}, wanted at most {MAX_ROWS:,} rows")
     if buffer.ndim == 3 and not isinstance(groups, str) and buffer.shape[1] % groups:
         raise ValueError(f"groups: got {groups}, wanted a divisor of the {buffer.shape[1]} slots of {name}")
 

@@ -58,13 +58,13 @@ def assign_slots(weights, scatter_index, expert_offset, rows, used, gates, exper
         places[expert] = total
         total += lengths[expert]
         expert_offset[expert] = total
-    passes, choices_a_pass = (k, 1) if queues.is_padded else (1, k)
+    passes, choices_per_pass = (k, 1) if queues.is_padded else (1, k)
     for group, first in enumerate(range(0, tokens, queues.group_tokens)):
         for expert in range(lengths.size):
             lengths[expert] = 0
         for first_choice in range(passes):
             for token in range(first, min(first + queues.group_tokens, tokens)):
-                for choice in range(first_choice, first_choice + choices_a_pass):
+                for choice in range(first_choice, first_choice + choices_per_pass):
                     expert = expert_id[token, choice]
                     named, row, weight = 0, NO_ROW, gates.dtype.type(0)
                     if lengths[expert] < queues.capacity:

@@ -53,7 +53,7 @@ def queue_entry(queues, group_tiles, token, choice, k):
 
 @cuda.jit
 def choose_experts(errors, expert_id, line, gates, bias, queues, group_tiles, first_token):
-    """One warp a token, with the experts spread over its lanes. Each round finds the best after the last round's."""
+    """One warp per token, with the experts spread over its lanes. Each round finds the best after the last round's."""
     token, lane = grid_warp_index(), lane_index()
     (tokens, experts), k = gates.shape, expert_id.shape[1]
     if token >= tokens:
@@ -83,7 +83,7 @@ def choose_experts(errors, expert_id, line, gates, bias, queues, group_tiles, fi
 
 @cuda.jit
 def assign_slots(weights, scatter_index, rows, used, gates, expert_id, ranks, starts, tiles, queues, group_tiles):
-    """One thread a pair. Its position in its queue is its sorted place, less that of the queue's first pair."""
+    """One thread per pair. Its position in its queue is its sorted place, less that of the queue's first pair."""
     pair = thread_index()
     if pair >= expert_id.size:
         return
@@ -109,7 +109,7 @@ def assign_slots(weights, scatter_index, rows, used, gates, expert_id, ranks, st
 
 @cuda.jit
 def read_offsets(expert_offset, starts, tiles):
-    """One thread an expert. Its pairs end where the next expert's start."""
+    """One thread per expert. Its pairs end where the next expert's start."""
     expert = thread_index()
     if expert < expert_offset.size:
         store(expert_offset, expert, load(starts, (expert + 1) * tiles))
@@ -119,7 +119,7 @@ def read_offsets(expert_offset, starts, tiles):
 def _spread_kernel(width: int) -> Any:
     @cuda.jit
     def spread_tokens(y, x, rows):
-        """One thread a pack of x, which it reads once and writes to each of its token's rows."""
+        """One thread per vector of x, which it reads once and writes to each of its token's rows."""
         first = uint32(thread_index() * width)
         if first >= x.size:
             return
@@ -136,7 +136,7 @@ def _spread_kernel(width: int) -> Any:
 
 @cuda.jit
 def scatter_gate_grads(errors, gates_grad, weights_grad, weights, scatter_index, expert_id, first_token):
-    """One thread a pair. The gates that nobody chose are zero already."""
+    """One thread per pair. The gates that nobody chose are zero already."""
     pair = thread_index()
     if pair >= weights.size:
         return

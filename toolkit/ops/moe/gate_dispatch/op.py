@@ -10,7 +10,7 @@ from toolkit.core.creation import as_tensors
 from toolkit.core.op import Op, TensorType, launchers
 from toolkit.core.tensor import Tensor
 from toolkit.dtypes import INDICES, int32, int64
-from toolkit.ops.moe.combine.op import MOST_ROWS, check_buffer, check_groups, check_routing
+from toolkit.ops.moe.combine.op import MAX_ROWS, check_buffer, check_groups, check_routing
 from toolkit.ops.moe.combine.rules import PER_SHARD, Groups
 from toolkit.ops.moe.gate_dispatch import rules
 from toolkit.sharding.spec import replicated
@@ -31,11 +31,11 @@ def _infer(
     _check_tokens(x, gate_logits, corr_bias)
     (tokens, width), experts = x.shape, gate_logits.shape[1]
     k = check_integer("k", k, 1, experts)
-    slots = check_integer("groups", groups, 1, MOST_ROWS) * check_integer("capacity", capacity, least=1)
-    if tokens * k > MOST_ROWS:
-        raise ValueError(f"x: got {tokens:,} tokens with k={k}, wanted at most {MOST_ROWS:,} choices in all")
-    if use_pad and experts * slots > MOST_ROWS:
-        raise ValueError(f"capacity: got {experts * slots:,} rows for all experts, wanted at most {MOST_ROWS:,}")
+    slots = check_integer("groups", groups, 1, MAX_ROWS) * check_integer("capacity", capacity, least=1)
+    if tokens * k > MAX_ROWS:
+        raise ValueError(f"x: got {tokens:,} tokens with k={k}, wanted at most {MAX_ROWS:,} choices in all")
+    if use_pad and experts * slots > MAX_ROWS:
+        raise ValueError(f"capacity: got {experts * slots:,} rows for all experts, wanted at most {MAX_ROWS:,}")
     return (
         TensorType((experts, slots, width) if use_pad else (tokens * k, width), x.dtype),
         TensorType((tokens, k), gate_logits.dtype),

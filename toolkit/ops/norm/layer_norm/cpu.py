@@ -24,12 +24,12 @@ def layer_norm_rows(start, stop, out, mean, spread, x, scale, bias, epsilon, kee
 
 @kernel
 def layer_norm_backward_rows(
-    start, stop, x_grad, task_sums, x, scale, mean, spread, out_grad, rows_a_task, epsilon, keeps_rstd, streams
+    start, stop, x_grad, task_sums, x, scale, mean, spread, out_grad, rows_per_task, epsilon, keeps_rstd, streams
 ):
     """A task takes a run of rows, and sums their parameter gradients on its own."""
     for task in range(start, stop):
         scale_sums, bias_sums = cleared_sums(task_sums, 0, task), cleared_sums(task_sums, 1, task)
-        for row in range(task * rows_a_task, min((task + 1) * rows_a_task, mean.size)):
+        for row in range(task * rows_per_task, min((task + 1) * rows_per_task, mean.size)):
             rstd = spread[row] if keeps_rstd else inverse_deviation(spread[row], epsilon)
             first = row * scale.size
             normalise_backward(x_grad, scale_sums, bias_sums, x, out_grad, first, scale, mean[row], rstd, streams)
@@ -49,10 +49,10 @@ def _backward(ctx: Context, *arrays: Any, epsilon: float = 1e-5, begin_norm_axis
     columns = math.prod(arrays[0].shape[begin_norm_axis:])
     x, scale, _, mean, spread, out_grad, x_grad, *grads = flat(*arrays)
     scale = steps.parameter(ctx, scale, 1, columns, x.dtype)
-    tasks, rows_a_task = steps.split_rows(mean.size)
+    tasks, rows_per_task = steps.split_rows(mean.size)
     task_sums = ctx.empty((2, tasks, columns), x.dtype)
     streams = is_streamed(x_grad.reshape(-1, columns))
-    settings = (rows_a_task, x.dtype.type(epsilon), "invvar" in ctx.op.arguments, streams)
+    settings = (rows_per_task, x.dtype.type(epsilon), "invvar" in ctx.op.arguments, streams)
     args = (x_grad, task_sums, x, scale, mean, spread, out_grad, *settings)
     ctx.parallel(layer_norm_backward_rows, tasks, *args, cost=3 * x.size)
     steps.finish_sums(ctx, task_sums, *grads)

@@ -17,7 +17,7 @@ from toolkit.simd import vectors as simd
 from toolkit.simd.jit import inline
 from toolkit.simd.rows import put_flat
 
-ENOUGH_TASKS, MOST_ROWS_A_TASK = 16, 128
+ENOUGH_TASKS, MAX_ROWS_PER_TASK = 16, 128
 ROWS_AHEAD = 2
 
 
@@ -123,8 +123,8 @@ def parameter(ctx: Context, given: np.ndarray | None, default: float, columns: i
 
 def split_rows(rows: int) -> tuple[int, int]:
     """Tasks, and rows a task, for sums over rows. They depend on the shape alone, so the threads never change a bit."""
-    rows_a_task = min(max(rows // ENOUGH_TASKS, 1), MOST_ROWS_A_TASK)
-    return -(-rows // rows_a_task), rows_a_task
+    rows_per_task = min(max(rows // ENOUGH_TASKS, 1), MAX_ROWS_PER_TASK)
+    return -(-rows // rows_per_task), rows_per_task
 
 
 def finish_sums(ctx: Context, task_sums: Any, *grads: np.ndarray | None) -> None:

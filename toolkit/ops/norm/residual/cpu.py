@@ -10,7 +10,7 @@ import numpy as np
 from toolkit.core.context import Context
 from toolkit.core.widen import in_float32
 from toolkit.devices.arrays import flat
-from toolkit.ops.dropout.cpu import BITS_A_DRAW, global_row
+from toolkit.ops.dropout.cpu import BITS_PER_DRAW, global_row
 from toolkit.ops.dropout.rows import global_rows
 from toolkit.ops.norm.layer_norm import cpu_steps as steps
 from toolkit.ops.norm.layer_norm.cpu_steps import add_to, cleared_sums, inverse_deviation, normalise, normalise_backward
@@ -25,9 +25,9 @@ def _drop_row(out, x, bias, residual, sums, row, columns, dropping):
     """out = residual + dropout(x + bias), which `sums` gains. The backward pass has sums but no bias or residual."""
     key, first_row, layout, first_column, limit, keep_scale = dropping
     first, row_in_whole = row * columns, global_row(row, first_row, layout)
-    for drawn in range(0, columns, BITS_A_DRAW):
+    for drawn in range(0, columns, BITS_PER_DRAW):
         bits = keep_bits(key, row_in_whole, first_column + drawn, limit) if key.size else -1
-        for column in range(drawn, min(drawn + BITS_A_DRAW, columns), simd.lanes(x)):
+        for column in range(drawn, min(drawn + BITS_PER_DRAW, columns), simd.lanes(x)):
             count = columns - column
             values = simd.load_part(x, first + column, count, 0)
             if bias is not None and bias.size:
@@ -52,7 +52,7 @@ def residual_rows(start, stop, x, bias, residual, scale, shift, out, summed, mea
 
 @kernel
 def residual_backward_rows(
-    start, stop, out_grad, scale, summed, mean, variance, x_grad, grad, task_sums, rows_a_task, epsilon, dropping
+    start, stop, out_grad, scale, summed, mean, variance, x_grad, grad, task_sums, rows_per_task, epsilon, dropping
 ):
     """A task takes a run of rows, and sums their parameter gradients on its own.
 
@@ -62,7 +62,7 @@ def residual_backward_rows(
     for task in range(start, stop):
         bias_sums = cleared_sums(task_sums, 0, task)
         scale_sums, shift_sums = cleared_sums(task_sums, 1, task), cleared_sums(task_sums, 2, task)
-        for row in range(task * rows_a_task, min((task + 1) * rows_a_task, x_grad.size // columns)):
+        for row in range(task * rows_per_task, min((task + 1) * rows_per_task, x_grad.size // columns)):
             if summed.size:
                 first, rstd = row * columns, inverse_deviation(variance[row], epsilon)
                 normalise_backward(grad, scale_sums, shift_sums, summed, out_grad, first, scale, mean[row], rstd, False)
@@ -96,10 +96,10 @@ def backward(ctx: Context, *arrays: Any, **attrs: Any) -> None:
     out_grad, _, key, scale, _, summed, mean, variance, x_grad, bias_grad, summed_grad, *ln_grads = arrays
     columns, dtype = out_grad.shape[-1], out_grad.dtype
     scale = steps.parameter(ctx, scale, 1, columns, dtype)
-    tasks, rows_a_task = steps.split_rows(math.prod(out_grad.shape[:-1]))
+    tasks, rows_per_task = steps.split_rows(math.prod(out_grad.shape[:-1]))
     task_sums = ctx.empty((3, tasks, columns), dtype)
     grad = out_grad if summed is None else summed_grad
     args = _or_empty(dtype, out_grad, scale, summed, mean, variance, x_grad, grad)
-    settings = (rows_a_task, *_settings(ctx, out_grad, key, **attrs))
+    settings = (rows_per_task, *_settings(ctx, out_grad, key, **attrs))
     ctx.parallel(residual_backward_rows, tasks, *args, task_sums, *settings, cost=6 * out_grad.size)
     steps.finish_sums(ctx, task_sums, bias_grad, *ln_grads)

@@ -28,19 +28,19 @@ from toolkit.ops.optim.clip.op import EPSILON
 from toolkit.ops.reduce.cuda import reduce
 from toolkit.ops.sorting.cuda import WARPS, grid_warp_index
 
-PACKS_A_THREAD = 16
+VECTORS_PER_THREAD = 16
 
 
 @functools.cache
 def _squares_kernel(width: int) -> Any:
     @cuda.jit
     def sum_squares(sums, x):
-        """One warp a chunk of x."""
+        """One warp per chunk of x."""
         chunk, total = grid_warp_index(), splat(cast_like(x, 0), width)
         if chunk >= sums.size:
             return
-        for step in rolled(PACKS_A_THREAD):
-            first = uint32(((chunk * PACKS_A_THREAD + step) * WARP_SIZE + lane_index()) * width)
+        for step in rolled(VECTORS_PER_THREAD):
+            first = uint32(((chunk * VECTORS_PER_THREAD + step) * WARP_SIZE + lane_index()) * width)
             if first < x.size:
                 values = load_vector(x, first, width)
                 total += values * values
@@ -55,7 +55,7 @@ def _squares_kernel(width: int) -> Any:
 def _clip_kernel(width: int) -> Any:
     @cuda.jit
     def clip_to_norm(grad, norm, max_norm, epsilon):
-        """One thread a pack. A NaN norm spreads to the gradient."""
+        """One thread per vector. A NaN norm spreads to the gradient."""
         first, factor = uint32(thread_index() * width), max_norm / (load(norm, 0) + epsilon)
         if first < grad.size and not factor >= cast_like(factor, 1):
             store(grad, first, load_vector(grad, first, width) * factor)
@@ -65,7 +65,7 @@ def _clip_kernel(width: int) -> Any:
 
 def sum_of_squares(ctx: Context, x: DeviceArray, out: DeviceArray) -> None:
     width = vector_width(x.size, x.dtype)
-    sums = ctx.empty((blocks_for(x.size, PACKS_A_THREAD * WARP_SIZE * width),), out.dtype)
+    sums = ctx.empty((blocks_for(x.size, VECTORS_PER_THREAD * WARP_SIZE * width),), out.dtype)
     ctx.launch(_squares_kernel(width), blocks_for(sums.size, WARPS), THREADS, sums, x.reshape(-1))
     reduce(ctx, sums, out, axes=(0,))
 

@@ -50,7 +50,7 @@ def adamw_update(width: int) -> Any:
 
     @device_function
     def update(parameter, mean, square_mean, master, first, gradient, rate, steps, settings):
-        """Update the pack at `first`: p -= rate * (weight_decay * p + m_hat / (sqrt(v_hat) + epsilon))."""
+        """Update the vector at `first`: p -= rate * (weight_decay * p + m_hat / (sqrt(v_hat) + epsilon))."""
         correction1, correction2 = _corrections(cast_like(rate, steps), settings)
         average, squares = load_vector(mean, first, width), load_vector(square_mean, first, width)
         average += settings.gain1 * (gradient - average)
@@ -71,7 +71,7 @@ def _adamw_kernel(width: int) -> Any:
 
     @cuda.jit
     def adamw(errors, learning_rate, step, parameter, grad, mean, square_mean, master, settings):
-        """One thread a pack."""
+        """One thread per vector."""
         first = uint32(thread_index() * width)
         if first < parameter.size and errors[0] == 0:
             gradient = load_vector(grad, first, width)
@@ -86,7 +86,7 @@ def sgd_update(width: int) -> Any:
 
     @device_function
     def update(parameter, velocity, master, first, gradient, rate, momentum, weight_decay):
-        """Update the pack at `first`: v = momentum * v + g + weight_decay * p, and p -= rate * v."""
+        """Update the vector at `first`: v = momentum * v + g + weight_decay * p, and p -= rate * v."""
         values = load_weights(parameter, master, first)
         direction = gradient + weight_decay * values
         if velocity is not None:
@@ -103,7 +103,7 @@ def _sgd_kernel(width: int) -> Any:
 
     @cuda.jit
     def sgd(errors, learning_rate, step, parameter, grad, velocity, master, momentum, weight_decay):
-        """One thread a pack."""
+        """One thread per vector."""
         first = uint32(thread_index() * width)
         if first < parameter.size and errors[0] == 0:
             update(

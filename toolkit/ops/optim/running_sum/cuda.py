@@ -15,7 +15,7 @@ from toolkit.kernel import THREADS, blocks_for, load_master, load_vector, store,
 def _kernel(width: int) -> Any:
     @cuda.jit
     def accumulate_in_float32(rounded, total, addend):
-        """One thread a pack."""
+        """One thread per vector."""
         first = uint32(thread_index() * width)
         if first < total.size:
             values = load_master(rounded, total, first, width) + load_vector(addend, first, width)

@@ -19,7 +19,7 @@ from toolkit.ops.optim.dense.formulas import adam_settings
 
 @device_function
 def place_in_table(errors, grad, rows, first):
-    """Where the pack at `first` of `grad` belongs in the parameter, or EMPTY if nothing is to be written."""
+    """Where the vector at `first` of `grad` belongs in the parameter, or EMPTY if nothing is to be written."""
     if first >= grad.size or errors[0] != 0:
         return EMPTY
     slot, column = divmod32(first, grad.shape[1])
@@ -33,7 +33,7 @@ def _adamw_kernel(width: int) -> Any:
 
     @cuda.jit
     def sparse_adamw(errors, rows, learning_rate, step, parameter, grad, mean, square_mean, master, settings):
-        """One thread a pack of `grad`."""
+        """One thread per vector of `grad`."""
         first = uint32(thread_index() * width)
         place = place_in_table(errors, grad, rows, first)
         if place != EMPTY:
@@ -49,7 +49,7 @@ def _sgd_kernel(width: int) -> Any:
 
     @cuda.jit
     def sparse_sgd(errors, rows, learning_rate, step, parameter, grad, velocity, master, momentum, weight_decay):
-        """One thread a pack of `grad`."""
+        """One thread per vector of `grad`."""
         first = uint32(thread_index() * width)
         place = place_in_table(errors, grad, rows, first)
         if place != EMPTY:
