@@ -76,7 +76,7 @@ def test_a_row_is_not_reduced_under_a_condition_on_its_elements():
     def positive_part(x):
         return x if x > 0 else -x
 
-    with pytest.raises(ValueError, match="sum.. after an `if` on its elements"):
+    with pytest.raises(ValueError, match=r"sum\(\) after an `if` on its elements"):
         tk.rowwise("own", lambda x: (x if x > 0 else -x).sum())
     op = tk.rowwise("own", lambda x: positive_part(x).sum() if x.max() > 0 else max(x, -2).sum())
     assert op(tk.tensor([[1.0, -3.0], [-1.0, -3.0]], device="cpu")).tolist() == [[4, 4], [-3, -3]]

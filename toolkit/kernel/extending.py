@@ -262,7 +262,7 @@ class _Attributes(templates.AttributeTemplate):
 
     def generic_resolve(self, kind: KernelType, name: str) -> Any:
         if hasattr(kind, f"call_{name}"):
-            return types.BoundFunction(_method(type(kind), name), kind)
+            return types.BoundFunction(_method(type(kind), name), kind)  # type: ignore[arg-type]
         found = kind.attribute(name)
         return found and found[0]
 

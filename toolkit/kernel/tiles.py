@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import math
 import operator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from llvmlite import ir
@@ -139,6 +139,10 @@ class SharedStorage:
     def _numba_type_(self) -> _StorageType:
         return _StorageType(self)
 
+    if TYPE_CHECKING:  # in a kernel
+
+        def __getattr__(self, name: str) -> Any: ...
+
 
 # In kernels.
 
@@ -173,7 +177,7 @@ class SharedTileType(KernelType):
 
     def __init__(self, dtype: Any, rows: int, columns: int, pitch: int, is_transposed: bool) -> None:
         self.dtype, self.rows, self.columns, self.pitch, self.is_transposed = dtype, rows, columns, pitch, is_transposed
-        self.itemsize = getattr(dtype, "bitwidth", 8) // 8
+        self.itemsize: int = getattr(dtype, "bitwidth", 8) // 8
         self.row_bytes, self.column_bytes = (self.itemsize, pitch) if is_transposed else (pitch, self.itemsize)
         super().__init__(f"SharedTile({rows} x {columns} {_dtype_name(dtype)}{', transposed' * is_transposed})")
 

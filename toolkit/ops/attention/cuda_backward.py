@@ -3,7 +3,7 @@
     dV = P.T @ dO      dS = P * (dO @ V.T - delta)      dQ = scale * dS @ K      dK = scale * dS.T @ Q
 
 where delta is each row's sum of dO * O. dQ sums over keys while dK and dV sum over queries. One kernel for both would
-need atomics; two kernels that each rebuild P do seven products in corner of five, and give the same bits on every run.
+need atomics; two kernels that each rebuild P do seven products in place of five, and give the same bits on every run.
 """
 
 from __future__ import annotations
@@ -101,7 +101,7 @@ def zero_hidden(grads, scores):
 
 @device_function
 def softmax_backward(scores, grads, kept, terms_tile, problem, by_key):
-    """In corner: scores become the probabilities that dropout kept, and dO @ V.T becomes dS."""
+    """In place: scores become the probabilities that dropout kept, and dO @ V.T becomes dS."""
     for i in unrolled(scores.shape[0]):
         for j in unrolled(scores.shape[1]):
             query = scores.lane_column + scores.column_offset(j) if by_key else scores.lane_row + scores.row_offset(i)

@@ -194,7 +194,7 @@ def _apply_mask(scores, mask, batch, head, query, key, by_key):
 
 @device_function
 def make_scores(products, mask, problem, corner, by_key):
-    """In corner: scale the products, apply the mask, and give -inf to what lies in the future or past an edge."""
+    """In place: scale the products, apply the mask, and give -inf to what lies in the future or past an edge."""
     for i in unrolled(products.shape[0]):
         for j in unrolled(products.shape[1]):
             # Fused with the later subtraction, the largest score would not cancel exactly.
