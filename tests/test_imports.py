@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-SEAMS = ("toolkit.core.seams", "toolkit.core.recording")  # they name the types of their upward calls
+# The first two name the types of their upward calls, and the third the class that it is a part of.
+SEAMS = ("toolkit.core.seams", "toolkit.core.recording", "toolkit.core.tensor_math")
 
 
 def imports_in(node, package, with_types):

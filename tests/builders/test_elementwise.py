@@ -64,7 +64,7 @@ def test_backward_is_one_launch_that_moves_the_least_bytes():
     with tk.emulator.profile() as profile:
         gated.grad(gate.detach(), up.detach(), grad)
     assert [launch.name for launch in profile.launches] == ["gated_grad"]
-    assert profile.global_bytes == 5 * 2 * out.size
+    assert profile.counts.global_bytes == 5 * 2 * out.size
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def test_a_row_is_read_once_however_many_sweeps_use_it():
     x = normal(8, 256)
     with tk.emulator.profile() as profile:
         out = standardize(tk.tensor(x, device="emulator"))
-    assert (len(profile.launches), profile.global_bytes) == (1, 2 * x.nbytes)
+    assert (len(profile.launches), profile.counts.global_bytes) == (1, 2 * x.nbytes)
     x = x.astype(float)
     assert_close(out, (x - x.mean(1)[:, None]) / x.std(1)[:, None] - x.min(1)[:, None], terms=8)
 
@@ -100,7 +100,7 @@ def test_only_statistics_cross_a_split_axis():
     x = tk.shard(normal(4, 1000), tk.Mesh({"a": 2}), [tk.Shard(1)], "cpu", requires_grad=True)
     with tk.ledger() as ledger:
         x.logsumexp(1).sum().backward()
-    assert {(entry.op, entry.kind) for entry in ledger.entries} == {("logsumexp", "all_reduce")}
+    assert {(entry.op, entry.collective) for entry in ledger.entries} == {("logsumexp", "all_reduce")}
     assert ledger.bytes_per_device == 4 * 4 * 4
 
 

@@ -58,23 +58,26 @@ def residual(leaf):
 
 # The families that a sample must reach, and the sample.
 SAMPLES = {
-    "activations arithmetic": lambda leaf: ops.gelu(leaf(4, 8)) * 2,
     "attention": lambda leaf: ops.attention(*(leaf(1, 5, 2, 8) for _ in "qkv"), causal=True),
-    "clip embedding optimizers": lambda leaf: update(leaf, sparse=False),
-    "cross_entropy": lambda leaf: ops.cross_entropy(leaf(2, 4, 8), IDS),
+    "builders elementwise/cast": lambda leaf: ops.gelu(leaf(4, 8)).astype(tk.float16).astype(tk.float32) * 2,
     "dropout": lambda leaf: ops.dropout(leaf(4, 8)),
-    "layer_norm": lambda leaf: ops.layer_norm(leaf(4, 8), leaf(8), leaf(8)),
+    "embedding optim/clip optim/dense": lambda leaf: update(leaf, sparse=False),
+    "embedding/selected_rows optim/sparse sorting": lambda leaf: update(leaf, sparse=True),
+    "indexing sorting/cumsum sorting/order": lambda leaf: leaf(4, 8).sort()[0].cumsum(1),
+    "loss/cross_entropy": lambda leaf: ops.cross_entropy(leaf(2, 4, 8), IDS),
     "matmul": lambda leaf: ops.matmul(leaf(4, 8), leaf(8, 8)),
-    "moe_aux_loss moe_combine moe_gate_dispatch softmax": experts,
+    "moe/aux_loss moe/combine moe/gate_dispatch": experts,
+    "norm/layer_norm": lambda leaf: ops.layer_norm(leaf(4, 8), leaf(8), leaf(8)),
+    "norm/residual": residual,
+    "optim/running_sum": two_passes,
+    "random": lambda leaf: tk.randn_like(leaf(4, 8)),
     "reduce": lambda leaf: leaf(4, 8).sum(0),
-    "residual": residual,
-    "running_sum": two_passes,
-    "selected_rows sorting sparse_optimizers": lambda leaf: update(leaf, sparse=True),
 }
 
 
 def test_every_family_has_a_sample():
-    families = {path.parent.name for path in Path(ops.__file__).parent.glob("*/cuda.py")}
+    root = Path(ops.__file__).parent
+    families = {path.parent.relative_to(root).as_posix() for path in root.rglob("cuda.py")}
     assert families == {family for names in SAMPLES for family in names.split()}
 
 
@@ -98,12 +101,16 @@ def assert_same_bits(found, expected):
     assert [each.tobytes() for each in found] == [each.tobytes() for each in expected]
 
 
+def mangled(family):
+    return "".join(f"{len(part)}{part}" for part in ("ops", *family.split("/")))
+
+
 @pytest.mark.parametrize("families", SAMPLES)
 def test_a_sample_gives_the_emulators_bits(gpu, families):
     gpu.launches.clear()
     assert_same_bits(results(SAMPLES[families], "cuda"), results(SAMPLES[families], "emulator"))
     kernels = " ".join(launch.module.program.kernel.name for launch in gpu.launches)
-    assert [family for family in families.split() if f"3ops{len(family)}{family}" not in kernels] == []
+    assert [family for family in families.split() if mangled(family) not in kernels] == []
 
 
 @pytest.mark.slow

@@ -96,8 +96,8 @@ def test_rms_norm_traffic(manual, dtype, columns):
 def test_rms_norm_shards(manual):
     x, mesh = normal(6, 1001), tk.Mesh({"dp": 2})
     whole, expected = values_and_gradients(manual.rms_norm, leaves([x, x[0]], "emulator"))
-    split = lambda x, scale: manual.rms_norm(tk.shard(x, mesh, [tk.Shard(0)]), scale)  # noqa: E731
-    out, grads = values_and_gradients(split, leaves([x, x[0]], "emulator"))
+    split = [tk.shard(x, mesh, [tk.Shard(0)], "emulator", requires_grad=True), *leaves([x[0]], "emulator")]
+    out, grads = values_and_gradients(manual.rms_norm, split)
     assert_close(out, whole, tolerance=0)
     assert_close(grads[0], expected[0], tolerance=0)
     np.testing.assert_allclose(grads[1], expected[1], rtol=0, atol=1e-5)
@@ -155,7 +155,7 @@ def attributes_of(name, code):
 
 
 def test_the_examples_use_only_public_names():
-    imports = re.findall(r"^\s*(?:from|import) toolkit.*", CODE, re.MULTILINE)
+    imports = re.findall(r"^ *(?:from|import) toolkit.*", CODE, re.MULTILINE)
     assert imports == ["import toolkit as tk", "from toolkit import kernel as K"]
     assert attributes_of("K", CODE) <= set(tk.kernel.__all__) and attributes_of("tk", CODE) <= set(tk.__all__)
     assert not re.search(r"\._", CODE)

@@ -24,7 +24,7 @@ def formulas(x, y, out):
     a, b = K.load_vector(x, 0, 4), K.load_vector(y, 0, 4)
     results = (
         -a + 1, 2 - a * b, a / b, abs(a) ** 1.5, a**2, math.exp(a), math.expm1(a), math.log(b), math.log1p(b),
-        math.log2(b), math.sqrt(b), math.sin(a), math.cos(a), math.tanh(a), math.erf(a), K.rsqrt(b), K.fast_exp(a),
+        math.log2(b), math.sqrt(b), math.tanh(a), math.erf(a), K.rsqrt(b), K.fast_exp(a),
         K.mul_rn(a, b), K.maximum(a, 0), K.minimum(0.5, a), K.where((a > 0) & ~(b >= 3) | (a == b), a, -1),
         (a <= 0) * b, K.map_vector(hypot, a, b), K.mask_vector(0b0110, a), K.splat(K.vector_sum(a), 4),
         K.splat(K.vector_max(a), 4), K.make_vector(a[3], a[2], 7, K.vector_sum(a < 0)),
@@ -39,7 +39,7 @@ def test_formulas(dtype):
     a, b = x.astype(float), y.astype(float)
     expected = [
         *(1 - a, 2 - a * b, a / b, abs(a) ** 1.5, a**2, np.exp(a), np.expm1(a), np.log(b), np.log1p(b), np.log2(b)),
-        *(np.sqrt(b), np.sin(a), np.cos(a), np.tanh(a), scipy.special.erf(a), b**-0.5, np.exp(a), a * b),
+        *(np.sqrt(b), np.tanh(a), scipy.special.erf(a), b**-0.5, np.exp(a), a * b),
         *(np.maximum(a, 0), np.minimum(a, 0.5), [-1, 0.25, -1, 3], [0.5, 0, 0, 0], np.hypot(a, b), [0, 0.25, 2, 0]),
         *([3.75] * 4, [3] * 4, [3, 2, 7, 1]),
     ]
@@ -47,6 +47,20 @@ def test_formulas(dtype):
     profile = launch(formulas, 1, 1, x, y, out)
     np.testing.assert_allclose(out, expected, rtol=4 * np.finfo(out.dtype).eps, equal_nan=False)
     assert (".f64" in profile.launches[0].ptx) == (dtype == tk.float64)
+
+
+def test_sines_and_cosines():
+    """Apart from the other formulas: NVIDIA reduces a huge angle in float64."""
+
+    @cuda.jit
+    def kernel(x, out):
+        K.store(out, 0, math.sin(K.load_vector(x, 0, 4)))
+        K.store(out, 4, math.cos(K.load_vector(x, 0, 4)))
+
+    x, out = np.array([-1.5, 0.25, 3, 1e9], np.float32), np.zeros((2, 4), np.float32)
+    launch(kernel, 1, 1, x, out)
+    expected = np.sin(x.astype(float)), np.cos(x.astype(float))
+    np.testing.assert_allclose(out, expected, rtol=4 * np.finfo(out.dtype).eps, equal_nan=False)
 
 
 def test_a_nan_wins_and_integers_become_floats():

@@ -21,7 +21,6 @@ from tests.ops import (
     test_embedding,
     test_fused_attention,
     test_layer_norm,
-    test_matmul,
     test_moe_aux_loss,
     test_moe_gate_dispatch,
     test_residual,
@@ -52,6 +51,11 @@ def check_embedding(dtype, sparse=False):
 
 
 # For each family: the op to spoil, the inputs that it gives gradients, and the check.
+def check_matmul(dtype):
+    arrays = [normal(*shape, dtype=dtype) for shape in [(2, 70, 40), (40, 33), (33,)]]
+    assert_matches_reference(tk.ops.matmul, lambda a, b, bias: a @ b + bias, *arrays, device="cpu")
+
+
 FAMILIES = {
     "activations": ("gelu", "x", lambda dtype: test_activations.check("cpu", "gelu", (9, 124), dtype)),
     "arithmetic": ("multiply", "left right", formula(operator.mul, (9, 40), (40,))),
@@ -65,7 +69,7 @@ FAMILIES = {
         functools.partial(test_fused_attention.check_dtype_with_a_mask, "cpu"),
     ),
     "layer_norm": ("layer_norm", "x scale bias", functools.partial(test_layer_norm.check, "cpu", (11, 33))),
-    "matmul": ("matmul", "a b bias", lambda dtype: test_matmul.test_values_and_gradients("cpu", dtype, (False, False))),
+    "matmul": ("matmul", "a b bias", check_matmul),
     "moe_aux_loss": ("moe_aux_loss", "gates", functools.partial(test_moe_aux_loss.test_value_and_gradient, "cpu")),
     "moe_combine": ("moe_combine", "y combine_weights", check_moe),
     "moe_gate_dispatch": ("moe_gate_dispatch", "x gate_logits", check_moe),

@@ -132,19 +132,20 @@ def test_the_ledger_equals_the_bytes_copied_between_ranks(monkeypatch):
     link, real, copied = communicator(GRID), in_process.overlap, []
     exchange = link.exchange
 
-    def counting_exchange(step, device, held):
+    def counting_exchange(step, device, held, dtype):
         def counting(array, spec, holder, other_spec, wanter):
             part = real(array, spec, holder, other_spec, wanter)
             if spec is step.source and holder != wanter:
                 # The first of a group adds up an all-reduce, and sends the total to the others.
-                is_sent = step.kind != "all_reduce" or GRID.group(holder, step.dim)[0] in (holder, wanter)
-                copied.append(is_sent * math.prod(part.shape) * array.itemsize)
+                first = GRID.group(holder, step.dim)[0] if step.kind == "all_reduce" else wanter
+                itemsize = {holder: dtype.itemsize, wanter: array.itemsize}.get(first, 0)
+                copied.append(math.prod(part.shape) * itemsize)
             return part
 
         with monkeypatch.context() as patch:
             patch.setattr(in_process, "overlap", counting)
             patch.setattr(link, "each_distinct", lambda spec, make: list(map(make, link.ranks)))
-            return exchange(step, device, held)
+            return exchange(step, device, held, dtype)
 
     monkeypatch.setattr(link, "exchange", counting_exchange)
     for old, new in itertools.product(itertools.product([R, P, S0, S1], repeat=2), repeat=2):

@@ -59,9 +59,10 @@ class Context:
     def fill(self, array: Array, value: float) -> None:
         self.device.fill(array, value)
 
-    def launch(self, kernel: Any, grid: Any, block: Any, *args: Any, shared_bytes: int = 0) -> None:
-        """Start a `@cuda.jit` kernel. A grid with no blocks launches nothing."""
-        self.device.launch(kernel, grid, block, *args, shared_bytes=shared_bytes)
+    @property
+    def launch(self) -> Callable[..., None]:
+        """``launch(kernel, grid, block, *args, shared_bytes=0)`` starts a `@cuda.jit` kernel, if it has blocks."""
+        return self.device.launch
 
     def parallel(self, kernel: Callable[..., None], count: int, *args: Any, cost: int) -> None:
         """Call ``kernel(start, stop, *args)`` over ``range(count)``, on threads if `cost` operations are worth it."""

@@ -83,14 +83,17 @@ def copy(launch: Launch, target: Window, source: Window) -> None:
 @functools.cache
 def _accumulate_kernel(width: int) -> Any:
     @cuda.jit
-    def accumulate_packs(target, source, adds):
+    def accumulate_vectors(target, source, adds):
         """One thread per vector."""
         first = thread_index() * width
         if first < target.size:
             old, new = load_vector(target, first, width), load_vector(source, first, width)
-            store(target, first, old + new if adds else maximum(old, new))
+            if adds:
+                store(target, first, old + new)
+            else:
+                store(target, first, maximum(old, new))
 
-    return accumulate_packs
+    return accumulate_vectors
 
 
 def accumulate(launch: Launch, target: DeviceArray, source: DeviceArray, reduce: str) -> None:

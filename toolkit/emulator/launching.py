@@ -11,6 +11,7 @@ from toolkit.emulator.profiling import Launch, Profile, count_by_line, first_acc
 from toolkit.emulator.program import Program, translate
 from toolkit.emulator.worker import Job
 from toolkit.jit import specializing
+from toolkit.jit.compiler import assemble
 from toolkit.jit.compiling import compile_lock
 from toolkit.jit.kernel_limits import check_block
 from toolkit.jit.limits import ComputeCapability, Dim3
@@ -123,5 +124,7 @@ def _specialize(kernel: Any, args: Sequence[Any], capability: ComputeCapability)
         known = _specializations.setdefault(kernel, {})
         if key not in known:
             ptx, argtypes, names = specializing.specialize(kernel, args, type_array, capability)
+            if capability < (8, 0):  # we run sm_80's instructions on any target; the assembler refuses them
+                assemble(ptx, capability)
             known[key] = _Specialization(translate(ptx), argtypes, names)
         return known[key]

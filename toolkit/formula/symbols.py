@@ -22,7 +22,8 @@ class Path:
     def __init__(self, planned: list[bool]) -> None:
         self.planned = planned
         self.answers: dict[int, bool] = {}
-        self.graph_sizes: list[int] = []  # at each question
+        self.computed: set[int] = set()
+        self.computed_before: list[frozenset[int]] = []  # each question
 
 
 class Trace(Graph):
@@ -34,6 +35,12 @@ class Trace(Graph):
         super().__init__()
         self.has_rows = has_rows
         self.paths: list[Path] = []  # of each function that is running
+
+    def add(self, *instruction: Any, varies: bool = False) -> int:
+        node = super().add(*instruction, varies=varies)
+        for path in self.paths:
+            path.computed.add(node)
+        return node
 
     def input(self, name: Any, varies: bool = True) -> Symbol:
         return Symbol(self, self.add("input", name, varies=varies))
@@ -72,7 +79,7 @@ class Trace(Graph):
                     "for any other, write a kernel with tk.Op"
                 )
             path.answers[condition] = path.planned[depth] if depth < len(path.planned) else True
-            path.graph_sizes.append(len(self.code))
+            path.computed_before.append(frozenset(path.computed))
         return path.answers[condition]
 
 

@@ -27,7 +27,7 @@ def run(trace: Trace, function: Callable[..., Any], *args: Any, **options: Any) 
 
 
 def _every_path(trace: Trace, function: Callable[[], Any]) -> Any:
-    counter = itertools.count()
+    counter, earlier = itertools.count(), range(len(trace.code))
 
     def follow(planned: list[bool]) -> Any:
         if next(counter) == MAX_PATHS:
@@ -42,19 +42,24 @@ def _every_path(trace: Trace, function: Callable[[], Any]) -> Any:
         conditions, answers = list(path.answers), list(path.answers.values())
         for depth in reversed(range(len(planned), len(answers))):
             otherwise = follow([*answers[:depth], False])
-            result = _join(Symbol(trace, conditions[depth]), path.graph_sizes[depth], result, otherwise)
+            result = _join(
+                Symbol(trace, conditions[depth]), path.computed_before[depth].union(earlier), result, otherwise
+            )
         return result
 
     return follow([])
 
 
-def _join(condition: Symbol, first_new: int, chosen: Any, otherwise: Any) -> Any:
-    """``chosen if condition else otherwise``. What both arms do alike is done once, on selected operands."""
+def _join(condition: Symbol, known: frozenset[int], chosen: Any, otherwise: Any) -> Any:
+    """``chosen if condition else otherwise``. What both arms do alike is done once, on selected operands.
+
+    The `known` nodes were computed before the condition, so they cost nothing more.
+    """
     trace = condition.trace
     if chosen is otherwise:
         return chosen
     if isinstance(chosen, tuple | list) and isinstance(otherwise, tuple | list) and len(chosen) == len(otherwise):
-        return tuple(_join(condition, first_new, *pair) for pair in zip(chosen, otherwise, strict=True))
+        return tuple(_join(condition, known, *pair) for pair in zip(chosen, otherwise, strict=True))
     if not all(isinstance(each, Symbol | numbers.Real | np.bool_) for each in (chosen, otherwise)):
         kinds = " and a ".join(type(each).__name__ for each in (chosen, otherwise))
         raise TypeError(f"got a {kinds} from two arms of an `if` in a formula, wanted numbers; is an `else` missing?")
@@ -64,7 +69,7 @@ def _join(condition: Symbol, first_new: int, chosen: Any, otherwise: Any) -> Any
         if left == right:
             return left
         (name, *these), (other_name, *those) = trace.code[left], trace.code[right]
-        if name == other_name and name not in (*LEAVES, *REDUCTIONS) and min(left, right) >= first_new:
+        if name == other_name and name not in (*LEAVES, *REDUCTIONS) and known.isdisjoint((left, right)):
             pairs = list(zip(these, those, strict=True))
             if all(trace.is_truth[this] == trace.is_truth[that] for this, that in pairs):
                 return trace.add(name, *itertools.starmap(join, pairs))

@@ -325,7 +325,7 @@ class Row(Vector):
                 partials.append(
                     own if is_inside is True else code.builder.select(is_inside.value, own, own.type(neutral))
                 )
-            return across(code, reduce_tree(code, operation, dtype, partials), None)
+            return across(code, reduce_tree(code, operation, dtype, partials), code.context.get_dummy_value())
 
         return dtype, emit
 

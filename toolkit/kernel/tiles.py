@@ -178,7 +178,8 @@ class SharedTileType(KernelType):
     def __init__(self, dtype: Any, rows: int, columns: int, pitch: int, is_transposed: bool) -> None:
         self.dtype, self.rows, self.columns, self.pitch, self.is_transposed = dtype, rows, columns, pitch, is_transposed
         self.itemsize: int = getattr(dtype, "bitwidth", 8) // 8
-        self.row_bytes, self.column_bytes = (self.itemsize, pitch) if is_transposed else (pitch, self.itemsize)
+        self.row_bytes: int = self.itemsize if is_transposed else pitch
+        self.column_bytes: int = pitch if is_transposed else self.itemsize
         super().__init__(f"SharedTile({rows} x {columns} {_dtype_name(dtype)}{', transposed' * is_transposed})")
 
     @property

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
 from toolkit.core.context import Context
@@ -32,9 +33,20 @@ def _merge(takes_max, left, right):
     return maximum(left, right) if takes_max else left + right
 
 
+@device_function
+def _divide(total, divisor):
+    return total / divisor
+
+
+@device_function
+def _undivided(total, divisor):
+    """Integers have sums, but no means."""
+    return total
+
+
 @functools.cache
 def _stage_kernel(width: int, compute: Any) -> Any:
-    slots = THREADS * width
+    slots, divide = THREADS * width, _divide if issubclass(compute, np.floating) else _undivided
 
     @cuda.jit
     def reduce_chunks(out, x, chunk, takes_max, neutral, divisor):
@@ -69,7 +81,7 @@ def _stage_kernel(width: int, compute: Any) -> Any:
                 total = _merge(takes_max, total, load_vector(totals, slot + half * cuda.blockDim.x * width, width))
             half >>= 1
         if is_inside and cuda.threadIdx.y == 0:
-            store(out, task * inner + column, total / divisor)
+            store(out, task * inner + column, divide(total, divisor))
 
     return reduce_chunks
 
