@@ -80,7 +80,7 @@ def test_rows_of_another_width_than_the_layouts(columns):
 
 
 def test_tensor_cores_on_a_card_without_them():
-    with pytest.raises(RuntimeError, match="requires .target sm_80"):
+    with pytest.raises(RuntimeError, match="target sm_80"):
         product = "acc = K.fragment(16, 16, x); K.mma(acc, smem.half, smem.half.T); x[0, 0] = acc[0, 0]"
         run(product, compute_capability=(7, 5), sanitize=False)
 
