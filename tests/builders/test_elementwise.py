@@ -279,3 +279,9 @@ def test_bad_calls_are_named():
             call()
     with pytest.raises(NotImplementedError, match="own: it has no backward"):
         tk.elementwise("own", lambda x: x * x)(x).backward()
+
+
+@pytest.mark.parametrize("shape", [(1025, 2048), (1025, 2047)], ids=["streamed", "unaligned rows"])
+def test_outputs_larger_than_the_caches(shape):
+    x, row = normal(*shape), normal(shape[1])
+    assert_close(tk.tensor(x, device="cpu") * row, x * row, tolerance=0)

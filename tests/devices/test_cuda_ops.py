@@ -36,6 +36,16 @@ def experts(leaf):
     return ops.moe_combine(y, weights, index) * ops.moe_aux_loss(gates, offset)
 
 
+def decode(leaf):
+    x = leaf(1, 1, 2, 8).detach()
+    return tk.nn.KVCache(1, 1, 4, 2, 8, device=x.device).attend(0, ops.rope(x, [3]), x, x)
+
+
+def dropless(leaf):
+    x = leaf(8, 8)
+    return tk.nn.MoE(8, 8, 4, capacity_factor=None, device=x.device)(x)
+
+
 def update(leaf, sparse):
     table = leaf(7, 8)
     ops.embedding(IDS, table, sparse=sparse).backward(normal(2, 4, 8))
@@ -60,6 +70,10 @@ def residual(leaf):
 SAMPLES = {
     "attention": lambda leaf: ops.attention(*(leaf(1, 5, 2, 8) for _ in "qkv"), causal=True),
     "builders elementwise/cast": lambda leaf: ops.gelu(leaf(4, 8)).astype(tk.float16).astype(tk.float32) * 2,
+    "attention/cache attention/rope": decode,
+    "loss/cross_entropy matmul": lambda leaf: ops.linear_cross_entropy(leaf(2, 4, 8), leaf(7, 8), IDS),
+    "matmul/grouped moe/assign": dropless,
+    "norm/rms_norm norm/split": lambda leaf: ops.split_rms_norm(ops.rms_norm(leaf(4, 8), leaf(8)), leaf(8)),
     "dropout": lambda leaf: ops.dropout(leaf(4, 8)),
     "embedding optim/clip optim/dense": lambda leaf: update(leaf, sparse=False),
     "embedding/selected_rows optim/sparse sorting": lambda leaf: update(leaf, sparse=True),

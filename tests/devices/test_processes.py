@@ -49,7 +49,7 @@ def test_it_works_with_nowhere_to_write(tmp_path):
 
 
 def test_a_second_process_compiles_nothing_and_survives_a_damaged_cache(tmp_path):
-    kernel = "[*tk.rule('multiply').op.kernels.values()][0][0]"
+    kernel = "[*tk.rule('multiply').op.kernels.values()][0][0](False)"
     count = f"{DOUBLE}; print(len({kernel}.stats.cache_misses))"
     assert [python(count, TOOLKIT_CACHE_DIR=str(tmp_path))[-2] for _ in range(2)] == ["1", "0"]
     for path in (tmp_path / "cpu").iterdir():

@@ -15,10 +15,19 @@ def masked(scores, mask=None, causal=False):
     return scores
 
 
-def attention(q, k, v, mask=None, causal=False, dropout_factors=1, device="cpu"):
+def visible(queries, keys, causal=True, window=None, segment_ids=None):
+    """A boolean mask [batch or 1, 1, queries, keys]."""
+    behind = np.arange(queries)[:, None] + (keys - queries if causal == "last" else 0) - np.arange(keys)
+    mask = ((behind >= 0) | (not causal)) & (behind < (window or np.inf))
+    return (mask & (True if segment_ids is None else segment_ids[0][:, :, None] == segment_ids[1][:, None]))[
+        ..., None, :, :
+    ]
+
+
+def attention(q, k, v, mask=None, causal=False, dropout_factors=1, device="cpu", scale=None, return_lse=False):
     """Tensor cores multiply 16-bit operands, so there the probabilities and the scores' gradients are rounded."""
     inputs = list(map(bounded, (q, k, v)))
-    group, scale = q.shape[2] // k.shape[2], q.shape[3] ** -0.5
+    group, scale = q.shape[2] // k.shape[2], scale or q.shape[3] ** -0.5
     q, k, v = (each.detach().swapaxes(1, 2) for each in inputs)
     k, v = k.repeat(group, axis=1), v.repeat(group, axis=1)
 
@@ -34,11 +43,23 @@ def attention(q, k, v, mask=None, causal=False, dropout_factors=1, device="cpu")
         delta = (out_grad * out.rounded()).sum(-1, keepdims=True)
         return operand(p * (out_grad @ v.mT * dropout_factors - delta)) * scale
 
-    p = softmax(masked(q @ k.mT * scale, mask, causal))
+    def with_gradients(result, score_grad, *others):
+        return result.with_backward(
+            (inputs[0], lambda grad: (score_grad(grad) @ k).swapaxes(1, 2)),
+            (inputs[1], lambda grad: summed_over_groups(score_grad(grad).mT @ q)),
+            *others,
+        )
+
+    scores = masked(q @ k.mT * scale, mask, causal)
+    p = softmax(scores)
     kept = operand(p * dropout_factors)
     out = kept @ v
-    return out.with_backward(
-        (inputs[0], lambda grad: (score_grad(grad) @ k).swapaxes(1, 2)),
-        (inputs[1], lambda grad: summed_over_groups(score_grad(grad).mT @ q)),
-        (inputs[2], lambda grad: summed_over_groups(kept.mT @ grad)),
-    ).swapaxes(1, 2)
+    result = with_gradients(out, score_grad, (inputs[2], lambda grad: summed_over_groups(kept.mT @ grad))).swapaxes(
+        1, 2
+    )
+    if not return_lse:
+        return result
+    largest = np.nan_to_num(scores.value.max(-1, initial=-np.inf), neginf=0)
+    lse = np.log(np.exp(scores - largest[..., None]).sum(-1)) + largest
+    no_gradient = inputs[2], lambda grad: inputs[2].detach() * 0
+    return result, with_gradients(lse, lambda grad: operand(p * grad[..., None]) * scale, no_gradient)

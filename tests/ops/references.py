@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.bounded import bounded
+from tests.bounded import Bounded, bounded, compute_eps
 from toolkit.philox import philox, threshold
 
 
@@ -54,3 +54,47 @@ def cross_entropy(logits, labels, reduction="mean", ignore_index=-100):
     picked = np.take_along_axis(shifted, np.where(counted, labels, 0)[..., None], -1)[..., 0]
     losses = (np.log(np.exp(shifted).sum(-1)) - picked) * counted
     return losses if reduction == "none" else losses.sum() / (counted.sum() if reduction == "mean" else 1)
+
+
+def rms_norm(x, scale=1, epsilon=1e-6, saved=None):
+    """The backward reads `saved` in place of x, if x itself is not kept."""
+
+    def normalised(x):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon)
+
+    again, scale = (x if saved is None else saved).detach(), bounded(scale)
+    root, x_hat = np.sqrt((again * again).mean(-1, keepdims=True) + epsilon), normalised(again)
+
+    def backward(grad):
+        weighted = grad * scale.detach()
+        return (weighted - x_hat * (weighted * x_hat).mean(-1, keepdims=True)) / root
+
+    return (normalised(x.detach()) * scale.detach()).with_backward(
+        (x, backward), (scale, lambda grad: (grad * x_hat).reshape(-1, x.shape[-1]).sum(0))
+    )
+
+
+def rope(x, positions=None, theta=10000.0, interleaved=False):
+    size = x.shape[3]
+    positions = np.arange(x.shape[1]) if positions is None else positions
+    angles = positions[..., None, None] * theta ** -(np.arange(0, size, 2) / size)
+    # An angle is good to a last place of the compute dtype, or as far as a float64 frequency carries.
+    variance = (compute_eps(x.dtype) + compute_eps(np.float64) * angles) ** 2
+    sine, cosine = (Bounded(each(angles), variance, x.dtype) for each in (np.sin, np.cos))
+    order = np.arange(size).reshape(-1, 2).T.ravel() if interleaved else np.arange(size)
+    a, b = x[..., order[: size // 2]], x[..., order[size // 2 :]]
+    return np.concatenate([a * cosine - b * sine, a * sine + b * cosine], -1)[..., np.argsort(order)]
+
+
+def grouped_matmul(x, weights, counts, bias=None):
+    ends = np.cumsum(counts)
+    parts = [
+        x[end - count : end] @ weights[group] + (0 if bias is None else bias[group])
+        for group, (count, end) in enumerate(zip(counts, ends, strict=True))
+    ]
+    return np.concatenate([*parts, np.zeros((x.shape[0] - ends[-1], weights.shape[2]), x.dtype)])
+
+
+def rounded_gradient(x):
+    """x stays wide, but its gradient is an operand of tensor cores."""
+    return x.with_backward((x, lambda grad: grad.rounded()))

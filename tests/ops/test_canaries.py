@@ -14,16 +14,20 @@ from tests.bounded import Bounded
 from tests.nn import test_optimizers, test_sparse_training
 from tests.ops import (
     moe_reference,
+    references,
     test_activations,
     test_attention,
     test_cross_entropy,
     test_dropout,
     test_embedding,
     test_fused_attention,
+    test_grouped_matmul,
     test_layer_norm,
+    test_long_attention,
     test_moe_aux_loss,
     test_moe_gate_dispatch,
     test_residual,
+    test_rms_norm,
     test_softmax,
     test_views,
 )
@@ -50,13 +54,31 @@ def check_embedding(dtype, sparse=False):
     test_embedding.assert_looks_up(test_embedding.skewed_ids(50, 200), normal(50, 8, dtype=dtype), "cpu", 2, sparse)
 
 
-# For each family: the op to spoil, the inputs that it gives gradients, and the check.
 def check_matmul(dtype):
     arrays = [normal(*shape, dtype=dtype) for shape in [(2, 70, 40), (40, 33), (33,)]]
     assert_matches_reference(tk.ops.matmul, lambda a, b, bias: a @ b + bias, *arrays, device="cpu")
 
 
+# For each family: the op to spoil, the inputs that it gives gradients, and the check.
 FAMILIES = {
+    "grouped_matmul": (
+        "grouped_matmul",
+        "x weights bias",
+        lambda dtype: test_grouped_matmul.check("cpu", [9, 0, 30], dtype=dtype),
+    ),
+    "long_attention": (
+        "varlen_attention",
+        "q k v",
+        lambda dtype: test_long_attention.check("cpu", (1, 40, 40, 2, 1, 16, 8), dtype, 9),
+    ),
+    "rms_norm": ("rms_norm", "x scale", functools.partial(test_rms_norm.check, "cpu", (11, 33))),
+    "rope": (
+        "rope",
+        "x",
+        lambda dtype: assert_matches_reference(
+            tk.ops.rope, references.rope, normal(2, 9, 2, 8, dtype=dtype), device="cpu"
+        ),
+    ),
     "activations": ("gelu", "x", lambda dtype: test_activations.check("cpu", "gelu", (9, 124), dtype)),
     "arithmetic": ("multiply", "left right", formula(operator.mul, (9, 40), (40,))),
     "attention": ("attention", "q k v", lambda dtype: test_attention.check("cpu", (1, 40, 40, 2, 1, 16), dtype)),

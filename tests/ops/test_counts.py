@@ -78,4 +78,10 @@ def test_the_benchmarks_notice_small_elements_that_are_wrong():
 def test_the_gpu_benchmark_runs_on_the_emulator():
     result = subprocess.run([sys.executable, ROOT / "benchmarks" / "gpu.py", "--small"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count(" ok |") == 10
+    assert result.stdout.count(" ok |") == 14
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_counts_runs():
+    result = subprocess.run([sys.executable, ROOT / "benchmarks/counts.py", "--small"], capture_output=True, text=True)
+    assert result.returncode == 0 and result.stdout.count("% |") == 13, result.stdout + result.stderr

@@ -173,27 +173,28 @@ def store_part(typing, memory, index, count, value):
     return types.void(memory, types.int64, types.int64, vector), generate
 
 
+def emit_stream(builder: ir.IRBuilder, vector: Vector, address: ir.Value, value: ir.Value) -> None:
+    """The instruction needs an address aligned to a whole vector; any other gets a plain store."""
+    excess = builder.and_(builder.ptrtoint(address, I64), I64(VECTOR_BYTES - 1))
+    is_aligned = builder.icmp_unsigned("==", excess, I64(0))
+    with builder.if_else(is_aligned, likely=True) as (aligned, unaligned):
+        with aligned:
+            write = store_vector(builder, vector, address, value)
+            write.align = VECTOR_BYTES
+            write.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+        with unaligned:
+            store_vector(builder, vector, address, value)
+            # Without this LLVM merges the two stores into one plain store.
+            builder.fence("release", "singlethread")
+
+
 @intrinsic
 def stream(typing, memory, index, value):
-    """Store past the caches, for outputs too large for them. End the kernel with `fence()`.
-
-    The instruction needs an address aligned to a whole vector; any other gets a plain store.
-    """
+    """Store past the caches, for outputs too large for them. End the kernel with `fence()`."""
     vector = vector_like(memory)
 
     def generate(context, builder, signature, arguments):
-        address = element_address(context, builder, memory, *arguments[:2])
-        excess = builder.and_(builder.ptrtoint(address, I64), I64(VECTOR_BYTES - 1))
-        is_aligned = builder.icmp_unsigned("==", excess, I64(0))
-        with builder.if_else(is_aligned, likely=True) as (aligned, unaligned):
-            with aligned:
-                write = store_vector(builder, vector, address, arguments[2])
-                write.align = VECTOR_BYTES
-                write.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
-            with unaligned:
-                store_vector(builder, vector, address, arguments[2])
-                # Without this LLVM merges the two stores into one plain store.
-                builder.fence("release", "singlethread")
+        emit_stream(builder, vector, element_address(context, builder, memory, *arguments[:2]), arguments[2])
 
     return types.void(memory, types.int64, vector), generate
 

@@ -5,19 +5,23 @@ import numpy as np
 from toolkit.ops.attention.cpu_tiles import (
     KEY_TILE,
     QUERY_BLOCK,
-    Problem,
     add_weighted_rows,
     block_of,
+    copy_key_tile,
     draw_keep_words,
     expect_key_tile,
+    expect_outputs,
     expect_queries,
+    first_key_tile,
     has_nan,
     hide_scores,
     is_tile_near_end,
-    kv_start,
+    keys_in_tile,
+    mask_pointers,
+    out_start,
     pack_scaled_queries,
     panel_of,
-    q_start,
+    shifted,
     stats_start,
     visible_keys,
 )
@@ -29,7 +33,6 @@ from toolkit.simd.tiles import (
     CACHE_LINE,
     aligned_start,
     clear_rows,
-    copy_rows,
     copy_transposed,
     helper,
     keep_compact,
@@ -41,13 +44,14 @@ from toolkit.simd.vectors import pointer
 
 
 @kernel
-def attend(start, stop, sizes, q, k, v, boolean_mask, additive_mask, dropout_key, keep_scale, out, stats):
+def attend(start, stop, sizes, position, q, k, v, mask_arrays, dropout_key, keep_scale, out, stats):
     """A task owns one block of queries of one head."""
-    problem, width = Problem(*sizes), panel_width(q)
-    elements = 2 * (QUERY_BLOCK + KEY_TILE) * problem.size + 2 * QUERY_BLOCK + (KEY_TILE + 1) * width
+    problem, width = shifted(sizes, position), panel_width(q)
+    elements = (QUERY_BLOCK + KEY_TILE) * (problem.size + problem.value_size)
+    elements += 2 * QUERY_BLOCK + (KEY_TILE + 1) * width
     scratch = np.empty(elements + CACHE_LINE, q.dtype), np.empty(2 * width, np.int32), np.zeros(QUEUE_SIZE, np.int64)
     inputs = pointer(q, 0), pointer(k, problem.k_offset), pointer(v, problem.v_offset)
-    masks = pointer(boolean_mask, 0), pointer(additive_mask, 0)
+    masks = mask_pointers(mask_arrays)
     for task in range(start, stop):
         blocks = _task_block(problem, task), _task_block(problem, min(task + 1, stop - 1))
         for careful in False, True:
@@ -69,59 +73,59 @@ def _attend_block(problem, blocks, inputs, masks, dropout_key, keep_scale, out, 
     keep_compact()
     (q, k, v), (block, next_block) = inputs, blocks
     workspace, words, queue = scratch[0], pointer(scratch[1], 0), pointer(scratch[2], 0)
-    size, width = problem.size, panel_width(q)
+    size, value_size, width = problem.size, problem.value_size, panel_width(q)
     padded = round_up(block.length, width)
     q_panels = aligned_start(workspace)  # [panel, feature, query]
     k_tile = pointer(q_panels, padded * size)  # [key, feature]
     v_tile = pointer(k_tile, KEY_TILE * size)
-    scores = pointer(v_tile, KEY_TILE * size)  # [key, query] of one panel
+    scores = pointer(v_tile, KEY_TILE * value_size)  # [key, query] of one panel
     largest = pointer(scores, KEY_TILE * width)  # [query]
     total = pointer(largest, padded)
     sums = pointer(total, padded)  # [panel, feature, query]
-    zeros = pointer(sums, padded * size)
+    zeros = pointer(sums, padded * value_size)
 
     pack_scaled_queries(problem, block, q_panels, q)
-    clear_rows(total, 0, 1, padded + padded * size + width)
+    clear_rows(total, 0, 1, padded + padded * value_size + width)
     for query in range(padded):
         largest[query] = -np.inf
 
-    end_key, out_stride = visible_keys(problem, block), problem.heads * size
-    for first_key in range(0, end_key, KEY_TILE):
-        corner, tile_keys = kv_start(problem, block, first_key), min(KEY_TILE, end_key - first_key)
-        copy_rows(k_tile, size, pointer(k, corner), problem.kv_stride, tile_keys, size)
-        copy_rows(v_tile, size, pointer(v, corner), problem.kv_stride, tile_keys, size)
+    end_key = visible_keys(problem, block)
+    for first_key in range(first_key_tile(problem, block), end_key, KEY_TILE):
+        tile_keys = keys_in_tile(problem, block, first_key, masks)
+        if tile_keys <= 0:
+            continue
+        copy_key_tile(problem, block, first_key, tile_keys, k_tile, v_tile, k, v)
         if first_key + KEY_TILE < end_key:
             expect_key_tile(queue, problem, block, first_key + KEY_TILE, k, v)
         else:
-            expect_key_tile(queue, problem, next_block, 0, k, v)
+            expect_key_tile(queue, problem, next_block, first_key_tile(problem, next_block), k, v)
         if is_tile_near_end(problem, block, first_key, 3):
-            expect_queries(queue, problem, block, pointer(out, 0), out_stride)
-            expect_queries(queue, problem, next_block, q, problem.q_stride)
+            expect_outputs(queue, problem, block, pointer(out, 0))
+            expect_queries(queue, problem, next_block, q)
         for first in range(0, block.length, width):
             panel = panel_of(block, first, width)
-            keys = min(KEY_TILE, visible_keys(problem, panel) - first_key)
+            keys = keys_in_tile(problem, panel, first_key, masks)
             if keys <= 0:
                 continue
-            q_panel, panel_sums = pointer(q_panels, first * size), pointer(sums, first * size)
+            q_panel, panel_sums = pointer(q_panels, first * size), pointer(sums, first * value_size)
             multiply_panel(scores, width, zeros, 0, k_tile, size, 1, q_panel, width, size, keys, queue)
             hide_scores(problem, panel, first_key, keys, scores, width, masks)
-            _update_softmax(scores, keys, pointer(largest, first), pointer(total, first), panel_sums, size)
+            _update_softmax(scores, keys, pointer(largest, first), pointer(total, first), panel_sums, value_size)
             if problem.threshold:
                 draw_keep_words(problem, panel, first_key, dropout_key, words, width)
                 _drop(scores, keys, words)
-            add_weighted_rows(panel_sums, v_tile, scores, width, keys, size, careful, queue)
+            add_weighted_rows(panel_sums, v_tile, scores, width, keys, value_size, careful, queue)
 
     for first in range(0, block.length, width):
-        panel, panel_sums = panel_of(block, first, width), pointer(sums, first * size)
-        _normalize(panel_sums, pointer(total, first), keep_scale, size)
-        copy_transposed(
-            pointer(out, q_start(problem, panel, out_stride)), out_stride, panel_sums, width, size, panel.length
-        )
+        panel, panel_sums = panel_of(block, first, width), pointer(sums, first * value_size)
+        _normalize(panel_sums, pointer(total, first), keep_scale, value_size)
+        target = pointer(out, out_start(problem, panel))
+        copy_transposed(target, problem.heads * value_size, panel_sums, width, value_size, panel.length)
     block_stats = pointer(stats, stats_start(problem, block))
     for query in range(block.length):
         block_stats[2 * query] = largest[query] if total[query] != 0 else 0
         block_stats[2 * query + 1] = total[query]
-    return not has_nan(sums, padded * size)
+    return not has_nan(sums, padded * value_size)
 
 
 @helper

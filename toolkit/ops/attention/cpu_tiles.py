@@ -8,14 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from toolkit.ops.attention.shapes import MAX_DISTANCE
 from toolkit.simd import vectors as simd
 from toolkit.simd.lookahead import expect_rows
 from toolkit.simd.random import keep_bits
-from toolkit.simd.tiles import helper, keep_compact, multiply_panel, pack_panels, panel_width, round_up
+from toolkit.simd.tiles import copy_rows, helper, keep_compact, multiply_panel, pack_panels, panel_width, round_up
 from toolkit.simd.vectors import pointer
 
 KEY_TILE = 64  # one call of keep_bits covers a tile
 QUERY_BLOCK = 256  # queries that share each copy of a key tile
+CHUNK = 32  # tokens for which the range of segment ids is known
 NO_MASK, BOOLEAN_MASK, ADDITIVE_MASK = range(3)
 
 
@@ -27,11 +29,15 @@ class Problem(NamedTuple):
     heads: int
     kv_heads: int
     size: int
+    value_size: int
     q_stride: int
-    kv_stride: int
+    k_stride: int
+    v_stride: int
     k_offset: int
     v_offset: int
-    reach: int  # local query i sees the keys up to i + reach
+    scale: float
+    window: int
+    has_segments: bool
     mask_kind: int
     mask_batch_stride: int
     mask_head_stride: int
@@ -41,6 +47,7 @@ class Problem(NamedTuple):
     first_dropout_row: int
     global_heads: int
     global_queries: int
+    reach: int  # local query i sees the keys up to i + reach
 
 
 class Queries(NamedTuple):
@@ -53,15 +60,41 @@ class Queries(NamedTuple):
 
 
 @helper
-def q_start(problem, queries, stride):
-    return (queries.batch * problem.queries + queries.first) * stride + queries.head * problem.size
+def shifted(sizes, position):
+    """The problem, with the queries' start in a cache, if there is one, added to its reach."""
+    start = min(max(position[0], -MAX_DISTANCE), MAX_DISTANCE) if position.size else 0
+    return Problem(*sizes[:-1], sizes[-1] + start)  # type: ignore[call-arg]
 
 
 @helper
-def kv_start(problem, queries, key):
-    """In the key-value head that these queries read."""
-    kv_head = queries.head // (problem.heads // problem.kv_heads)
-    return (queries.batch * problem.keys + key) * problem.kv_stride + kv_head * problem.size
+def mask_pointers(masks):
+    """The boolean mask, the additive one, and the tables of the queries' and the keys' segments."""
+    return pointer(masks[0], 0), pointer(masks[1], 0), pointer(masks[2], 0), pointer(masks[3], 0)
+
+
+@helper
+def q_start(problem, queries):
+    return (queries.batch * problem.queries + queries.first) * problem.q_stride + queries.head * problem.size
+
+
+@helper
+def out_start(problem, queries):
+    return ((queries.batch * problem.queries + queries.first) * problem.heads + queries.head) * problem.value_size
+
+
+@helper
+def key_and_value(problem, queries, key, k, v):
+    """Where a key's rows start, in the key-value head that these queries read."""
+    token, kv_head = queries.batch * problem.keys + key, queries.head // (problem.heads // problem.kv_heads)
+    k_row = pointer(k, token * problem.k_stride + kv_head * problem.size)
+    return k_row, pointer(v, token * problem.v_stride + kv_head * problem.value_size)
+
+
+@helper
+def copy_key_tile(problem, queries, first_key, keys, k_tile, v_tile, k, v):
+    k_rows, v_rows = key_and_value(problem, queries, first_key, k, v)
+    copy_rows(k_tile, problem.size, k_rows, problem.k_stride, keys, problem.size)
+    copy_rows(v_tile, problem.value_size, v_rows, problem.v_stride, keys, problem.value_size)
 
 
 @helper
@@ -76,6 +109,46 @@ def visible_keys(problem, queries):
 
 
 @helper
+def first_visible_key(problem, queries):
+    """Of the first of these queries."""
+    return max(0, queries.first + problem.reach + 1 - problem.window)
+
+
+@helper
+def first_key_tile(problem, queries):
+    return first_visible_key(problem, queries) // KEY_TILE * KEY_TILE
+
+
+@helper
+def _segments_of(table, batch, length):
+    return pointer(table, batch * (length + 2 * -(-length // CHUNK)))
+
+
+@helper
+def _id_range(segments, length, first, count):
+    low, high = segments[first], segments[first]
+    for chunk in range(first // CHUNK, -(-(first + count) // CHUNK)):
+        low, high = min(low, segments[length + 2 * chunk]), max(high, segments[length + 2 * chunk + 1])
+    return low, high
+
+
+@helper
+def keys_in_tile(problem, queries, first_key, masks):
+    """How far into a tile these queries see: at most 0 if the whole tile is hidden."""
+    keys = min(KEY_TILE, visible_keys(problem, queries) - first_key)
+    if first_key + keys <= first_visible_key(problem, queries):
+        return 0
+    if keys > 0 and problem.has_segments:
+        own = _segments_of(masks[2], queries.batch, problem.queries)
+        low, high = _id_range(own, problem.queries, queries.first, queries.length)
+        key_low, key_high = _id_range(
+            _segments_of(masks[3], queries.batch, problem.keys), problem.keys, first_key, keys
+        )
+        return keys if key_low <= high and low <= key_high else 0
+    return keys
+
+
+@helper
 def block_of(problem, head, first, most):
     """Up to `most` queries. Heads are numbered through the whole batch."""
     return Queries(head // problem.heads, head % problem.heads, first, min(most, problem.queries - first))
@@ -87,18 +160,23 @@ def panel_of(block, first, width):
 
 
 @helper
-def expect_queries(queue, problem, queries, array, stride):
-    expect_rows(queue, pointer(array, q_start(problem, queries, stride)), stride, queries.length, problem.size)
+def expect_queries(queue, problem, queries, array):
+    expect_rows(queue, pointer(array, q_start(problem, queries)), problem.q_stride, queries.length, problem.size)
+
+
+@helper
+def expect_outputs(queue, problem, queries, array):
+    size = problem.value_size
+    expect_rows(queue, pointer(array, out_start(problem, queries)), problem.heads * size, queries.length, size)
 
 
 @helper
 def expect_key_tile(queue, problem, queries, first_key, k, v):
     keys = min(KEY_TILE, visible_keys(problem, queries) - first_key)
     if keys > 0:
-        for array in k, v:
-            expect_rows(
-                queue, pointer(array, kv_start(problem, queries, first_key)), problem.kv_stride, keys, problem.size
-            )
+        k_rows, v_rows = key_and_value(problem, queries, first_key, k, v)
+        expect_rows(queue, k_rows, problem.k_stride, keys, problem.size)
+        expect_rows(queue, v_rows, problem.v_stride, keys, problem.value_size)
 
 
 @helper
@@ -109,20 +187,20 @@ def is_tile_near_end(problem, queries, first_key, tiles_after):
 
 @helper
 def pack_scaled_queries(problem, block, q_panels, q):
-    """q / sqrt(size), as [panel, size, query]."""
+    """q * scale, as [panel, size, query]."""
     keep_compact()
-    source = pointer(q, q_start(problem, block, problem.q_stride))
+    source = pointer(q, q_start(problem, block))
     pack_panels(q_panels, source, 1, problem.q_stride, problem.size, block.length)
-    scale = simd.full(q, 1 / np.sqrt(problem.size))
+    scale = simd.full(q, problem.scale)
     for index in range(0, round_up(block.length, panel_width(q)) * problem.size, simd.lanes(q)):
         simd.store(q_panels, index, simd.load(q_panels, index) * scale)
 
 
 @helper
 def hide_scores(problem, panel, first_key, keys, scores, stride, masks):
-    """Apply the mask and causality. A hidden score is replaced, not added to, so that NaN cannot leak from it."""
+    """A hidden score is replaced, not added to, so that NaN cannot leak from it."""
     keep_compact()
-    boolean, additive = masks
+    boolean, additive, query_table, key_table = masks
     if problem.mask_kind != NO_MASK:
         corner = panel.batch * problem.mask_batch_stride + panel.head * problem.mask_head_stride
         corner += panel.first * problem.mask_query_stride + first_key * problem.mask_key_stride
@@ -143,6 +221,18 @@ def hide_scores(problem, panel, first_key, keys, scores, stride, masks):
             is_seen = simd.lane_numbers(scores) >= key - last_common_key - lane
             index = key * stride + lane
             simd.store(scores, index, simd.select(is_seen, simd.load(scores, index), -np.inf))
+    for key in range(min(keys, last_common_key + panel.length - problem.window)):
+        for query in range(max(0, key - last_common_key + problem.window), panel_width(scores)):
+            scores[key * stride + query] = -np.inf
+
+    if problem.has_segments:
+        own = pointer(_segments_of(query_table, panel.batch, problem.queries), panel.first)
+        theirs = _segments_of(key_table, panel.batch, problem.keys)
+        low, high = _id_range(pointer(own, -panel.first), problem.queries, panel.first, panel.length)
+        for key in range(keys):
+            key_id, row = theirs[first_key + key], pointer(scores, key * stride)
+            for query in range(0 if low == key_id == high else panel.length):
+                row[query] = row[query] if own[query] == key_id else -np.inf
 
 
 @helper

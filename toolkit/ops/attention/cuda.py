@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,11 @@ from toolkit.ops.attention.cuda_backward import (
     query_storage,
     terms_kernel,
 )
-from toolkit.ops.attention.cuda_forward import forward_kernel, forward_storage
+from toolkit.ops.attention.cuda_decode import MIN_KEYS_PER_SPLIT, decode_kernel, merge_splits
+from toolkit.ops.attention.cuda_forward import forward_kernel, forward_storage, log_sum_exp
+from toolkit.ops.attention.cuda_limits import Limits, make_limits
 from toolkit.ops.attention.cuda_scores import QUAD, Problem, Tiling
+from toolkit.ops.attention.launch import narrower_launchers
 
 # For each compiled head size: a warp's rows and the rows streamed in a step, forward and then backward, and the columns
 # of dK and dV in a block. They are as large as the assembler can keep in registers. Dropout holds a fragment's bits in
@@ -42,6 +45,8 @@ _FLOAT64 = {
 }
 MAX_SHARED_BYTES = 113 * 1024
 """For a block: on sm_90, little enough for two blocks per multiprocessor."""
+DECODE_BLOCKS = 4
+"""Of one warp, for each multiprocessor."""
 
 
 def shared_memory_budget(target: Target) -> int:
@@ -71,84 +76,54 @@ def choose_tiling(dtype: np.dtype, size: int, target: Target, is_backward: bool,
     )
 
 
+class _Call(NamedTuple):
+    """What every kernel of one call gets."""
+
+    operands: list[Any]
+    mask: Any
+    key: Any
+    limits: Limits | None
+    problem: Problem
+    size: int  # of the wider heads
+
+
 def _describe(
     ctx: Any,
-    k: Any,
+    inputs: Sequence[Any],
     out: Any,
-    is_packed: bool,
     *,
     causal_offset: int | None = None,
     dropout_rate: float = 0.0,
     keep_scale: float = 1.0,
-) -> Problem:
-    _, queries, heads, size = out.shape
-    keys, kv_heads = k.shape[1], heads if is_packed else k.shape[2]
+    scale: float | None = None,
+    window: int | None = None,
+    **others: Any,
+) -> _Call:
+    """`inputs` are those of `varlen_attention`. Packed q, k and v are one array, three times."""
+    q, k, v, mask, key, query_segments, key_segments, start = inputs
+    is_packed, (_, queries, heads, _) = q.ndim == 5, out.shape
+    keys, kv_heads = k.shape[1], k.shape[-2]
     first_batch, first_query, first_head, _ = ctx.offset("out")
     _, all_queries, all_heads, _ = ctx.global_shape("out")
-    number = compute_dtype(out.dtype).type
-    return Problem(
+    number, limits = compute_dtype(out.dtype).type, make_limits(ctx, window, query_segments, key_segments, start)
+    offset = keys if causal_offset is None else causal_offset + first_query
+    problem = Problem(
         queries=queries,
         keys=keys,
         heads=heads,
         group=heads // max(kv_heads, 1),
         key_slot=heads if is_packed else 0,
         value_slot=2 * heads if is_packed else 0,
-        causal_offset=keys if causal_offset is None else max(-queries, min(causal_offset + first_query, keys)),
-        scale=number(1 / math.sqrt(size)),
+        scale=number(1 / math.sqrt(q.shape[-1]) if scale is None else scale),
         keep_scale=number(keep_scale),
         drop_below=dropout_threshold(dropout_rate),
         first_row=(first_batch * all_heads + first_head) * all_queries + first_query,
         rows_per_batch=all_heads * all_queries,
         rows_per_head=all_queries,
+        causal_offset=offset if limits else max(-queries, min(offset, keys)),
     )
-
-
-def _launcher(ctx: Any, out: Any, is_backward: bool, is_plain: bool) -> Callable[..., None]:
-    """A function that starts a kernel with a block for each tile of `length` rows in each of `heads` heads."""
-    batch, _, _, size = out.shape
-    tiling, _ = choose_tiling(out.dtype, size, ctx.target, is_backward, is_plain)
-    on_tensor_cores = has_tensor_cores(out.dtype, ctx.compute_capability)
-
-    def launch(make_kernel: Any, make_storage: Any, heads: int, length: int, *args: Any) -> None:
-        parts = blocks_for(size, tiling.columns) if make_kernel is key_value_kernel else 1
-        grid = (batch * heads * blocks_for(length, tiling.warps * tiling.warp_rows), parts)
-        smem = make_storage(tiling, out.dtype, on_tensor_cores)
-        kernel = make_kernel(smem, tiling, on_tensor_cores)
-        ctx.launch(kernel, grid, tiling.warps * WARP_SIZE, *args, shared_bytes=smem.nbytes)
-
-    return launch
-
-
-def _forward(ctx: Any, operands: list[Any], mask: Any, key: Any, out: Any, stats: Any, problem: Problem) -> None:
-    launch = _launcher(ctx, out, is_backward=False, is_plain=mask is None and key is None)
-    launch(forward_kernel, forward_storage, problem.heads, problem.queries, *operands, mask, key, out, stats, problem)
-
-
-def _backward(
-    ctx: Any,
-    operands: list[Any],
-    mask: Any,
-    key: Any,
-    out: Any,
-    stats: Any,
-    out_grad: Any,
-    grads: list[Any],
-    problem: Problem,
-) -> None:
-    if problem.heads == 0:
-        for grad in grads:
-            ctx.fill(grad, 0)
-        return
-    size = out.shape[-1]
-    launch = _launcher(ctx, out, is_backward=True, is_plain=mask is None and key is None)
-    terms = ctx.empty((*stats.shape[:-1], TERMS), stats.dtype)
-    row_terms = terms_kernel(vector_width(size, out.dtype))
-    ctx.launch(row_terms, blocks_for(out.size // size * QUAD), THREADS, out, out_grad, stats, terms)
-    inputs = (*operands, mask, key, pad_rows(ctx, out_grad), terms)
-    launch(query_kernel, query_storage, problem.heads, problem.queries, *inputs, grads[0], problem)
-    launch(
-        key_value_kernel, key_value_storage, problem.heads // problem.group, problem.keys, *inputs, *grads[1:], problem
-    )
+    operands = [pad_rows(ctx, _as_slots(q))] * 3 if is_packed else [pad_rows(ctx, each) for each in (q, k, v)]
+    return _Call(operands, mask, key, limits, problem, max(q.shape[-1], v.shape[-1]))
 
 
 def _as_slots(packed: Any) -> Any:
@@ -156,35 +131,64 @@ def _as_slots(packed: Any) -> Any:
     return packed.reshape(batch, length, three * heads, size)
 
 
-def forward(ctx: Any, q: Any, k: Any, v: Any, mask: Any, key: Any, out: Any, stats: Any, **attrs: Any) -> None:
-    operands = [pad_rows(ctx, operand) for operand in (q, k, v)]
-    _forward(ctx, operands, mask, key, out, stats, _describe(ctx, k, out, False, **attrs))
+def _launcher(ctx: Any, call: _Call, out: Any, is_backward: bool) -> Callable[..., None]:
+    """A function that starts a kernel with a block for each tile of `length` rows in each of `heads` heads."""
+    is_plain = call.mask is None and call.key is None and call.limits is None
+    tiling, _ = choose_tiling(out.dtype, call.size, ctx.target, is_backward, is_plain)
+    on_tensor_cores = has_tensor_cores(out.dtype, ctx.compute_capability)
+
+    def launch(make_kernel: Any, make_storage: Any, heads: int, length: int, *args: Any) -> None:
+        parts = blocks_for(call.size, tiling.columns) if make_kernel is key_value_kernel else 1
+        grid = (out.shape[0] * heads * blocks_for(length, tiling.warps * tiling.warp_rows), parts)
+        smem = make_storage(tiling, out.dtype, on_tensor_cores)
+        kernel = make_kernel(smem, tiling, on_tensor_cores)
+        args = (*call.operands, call.mask, call.key, call.limits, *args, call.problem)
+        ctx.launch(kernel, grid, tiling.warps * WARP_SIZE, *args, shared_bytes=smem.nbytes)
+
+    return launch
 
 
-def packed_forward(ctx: Any, qkv: Any, mask: Any, key: Any, out: Any, stats: Any, **attrs: Any) -> None:
-    operands = [pad_rows(ctx, _as_slots(qkv))] * 3
-    _forward(ctx, operands, mask, key, out, stats, _describe(ctx, qkv, out, True, **attrs))
+def _decode(ctx: Any, call: _Call, out: Any, stats: Any) -> None:
+    (batch, _, heads, value_size), problem = out.shape, call.problem
+    tiling, _ = choose_tiling(out.dtype, call.size, ctx.target, is_backward=False, is_plain=False)
+    tiling = tiling._replace(warps=1, warp_rows=min(tiling.warp_rows, 16))
+    on_tensor_cores = has_tensor_cores(out.dtype, ctx.compute_capability)
+    smem = forward_storage(tiling, out.dtype, on_tensor_cores)
+    blocks = batch * heads // problem.group * blocks_for(problem.group, tiling.warp_rows)
+    longest = min(problem.keys, call.limits.window) if call.limits else problem.keys
+    splits = max(1, min(DECODE_BLOCKS * ctx.target.multiprocessors // blocks, longest // MIN_KEYS_PER_SPLIT))
+    partials = ctx.empty((batch, heads, splits, value_size + 2), stats.dtype)
+    kernel, args = decode_kernel(smem, tiling, on_tensor_cores), (*call.operands, call.limits, partials, problem)
+    ctx.launch(kernel, (blocks, splits), WARP_SIZE, *args, shared_bytes=smem.nbytes)
+    ctx.launch(merge_splits, blocks_for(out.size), THREADS, out, stats, partials)
 
 
-def backward(
-    ctx: Any,
-    q: Any,
-    k: Any,
-    v: Any,
-    mask: Any,
-    key: Any,
-    out: Any,
-    stats: Any,
-    out_grad: Any,
-    *grads: Any,
-    **attrs: Any,
-) -> None:
-    operands = [pad_rows(ctx, operand) for operand in (q, k, v)]
-    _backward(ctx, operands, mask, key, out, stats, out_grad, list(grads), _describe(ctx, k, out, False, **attrs))
+def varlen_forward(ctx: Any, *arrays: Any, **attrs: Any) -> None:
+    *inputs, out, stats, lse = arrays
+    call = _describe(ctx, inputs, out, **attrs)
+    if attrs.get("split_keys"):
+        _decode(ctx, call, out, stats)
+    else:
+        launch = _launcher(ctx, call, out, is_backward=False)
+        launch(forward_kernel, forward_storage, call.problem.heads, call.problem.queries, out, stats)
+    if lse is not None:
+        ctx.launch(log_sum_exp, blocks_for(lse.size), THREADS, lse, stats)
 
 
-def packed_backward(
-    ctx: Any, qkv: Any, mask: Any, key: Any, out: Any, stats: Any, out_grad: Any, qkv_grad: Any, **attrs: Any
-) -> None:
-    operands, grads = [pad_rows(ctx, _as_slots(qkv))] * 3, [_as_slots(qkv_grad)] * 3
-    _backward(ctx, operands, mask, key, out, stats, out_grad, grads, _describe(ctx, qkv, out, True, **attrs))
+def varlen_backward(ctx: Any, *arrays: Any, **attrs: Any) -> None:
+    *inputs, out, stats, out_grad, lse_grad, q_grad, k_grad, v_grad = arrays
+    if out.shape[2] == 0:
+        for grad in q_grad, k_grad, v_grad:
+            ctx.fill(grad, 0)
+        return
+    call, size = _describe(ctx, inputs, out, **attrs), out.shape[-1]
+    launch, problem = _launcher(ctx, call, out, is_backward=True), call.problem
+    terms = ctx.empty((*stats.shape[:-1], TERMS), stats.dtype)
+    row_terms = terms_kernel(vector_width(size, out.dtype))
+    ctx.launch(row_terms, blocks_for(out.size // size * QUAD), THREADS, out, out_grad, stats, lse_grad, terms)
+    rows = pad_rows(ctx, out_grad), terms
+    launch(query_kernel, query_storage, problem.heads, problem.queries, *rows, q_grad)
+    launch(key_value_kernel, key_value_storage, problem.heads // problem.group, problem.keys, *rows, k_grad, v_grad)
+
+
+forward, backward, packed_forward, packed_backward = narrower_launchers(varlen_forward, varlen_backward, _as_slots)

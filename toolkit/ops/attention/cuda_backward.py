@@ -2,8 +2,9 @@
 
     dV = P.T @ dO      dS = P * (dO @ V.T - delta)      dQ = scale * dS @ K      dK = scale * dS.T @ Q
 
-where delta is each row's sum of dO * O. dQ sums over keys while dK and dV sum over queries. One kernel for both would
-need atomics; two kernels that each rebuild P do seven products in place of five, and give the same bits on every run.
+where delta is each row's sum of dO * O, less the gradient of its log-sum-exp. dQ sums over keys while dK and dV sum
+over queries. One kernel for both would need atomics; two kernels that each rebuild P do seven products in place of
+five, and give the same bits on every run.
 """
 
 from __future__ import annotations
@@ -46,12 +47,16 @@ from toolkit.ops.attention.cuda_scores import (
     draw_kept,
     head_of,
     if_kept,
+    key_range,
     keys_seen,
     load_keys,
     locate_block,
     make_scores,
     may_hide,
+    query_range,
+    shifted,
     staging_tile,
+    step_range,
     this_warp,
     write_rows,
     zero_non_finite,
@@ -64,7 +69,7 @@ TERMS = 4
 @functools.cache
 def terms_kernel(width: int) -> Any:
     @cuda.jit(lineinfo=True)
-    def attention_row_terms(out, out_grad, stats, terms):
+    def attention_row_terms(out, out_grad, stats, lse_grad, terms):
         """Four lanes per row of `out`: gather what the other two kernels need to know about each query."""
         batches, queries, heads, size = out.shape
         row, lane = divmod32(thread_index(), QUAD)
@@ -80,6 +85,8 @@ def terms_kernel(width: int) -> Any:
             index = (batch * heads + head) * queries + query
             row_max, row_sum, zero = load(stats, 2 * index), load(stats, 2 * index + 1), cast_like(stats, 0)
             inverse = zero if row_sum == zero else cast_like(stats, 1) / row_sum
+            if lse_grad is not None:
+                delta -= zero if row_sum == zero else load(lse_grad, index)
             store(terms, index * TERMS + lane, row_max if lane == 0 else inverse if lane == 1 else delta)
 
     return attention_row_terms
@@ -133,43 +140,46 @@ def query_kernel(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool) -> 
     multiply_add = mma if on_tensor_cores else mma_simt
 
     @cuda.jit(lineinfo=True, launch_bounds=(BLOCK, 2))
-    def attention_query_grad(q, k, v, mask, random_key, out_grad, terms, q_grad, problem):
+    def attention_query_grad(q, k, v, mask, random_key, limits, out_grad, terms, q_grad, given):
         """dQ. As in the forward kernel, a block owns a tile of queries, a warp some rows, and the keys stream past."""
+        problem = shifted(given, limits)
         tiles = (problem.queries + QUERIES - 1) // QUERIES
         batch, head, tile = locate_block(tiles, problem.heads)
         kv_head = divmod32(head, problem.group)[0]
         first_query, warp_row = (tiles - 1 - tile) * QUERIES, this_warp() * WARP_QUERIES
-        steps = (keys_seen(problem, first_query, QUERIES) + KEYS_PER_STEP - 1) // KEYS_PER_STEP
-        warp_keys = keys_seen(problem, first_query + warp_row, WARP_QUERIES)
+        first_step, end_step = step_range(*key_range(problem, limits, batch, first_query, QUERIES), KEYS_PER_STEP)
+        warp_first, warp_end = key_range(problem, limits, batch, first_query + warp_row, WARP_QUERIES)
 
         warp_queries = smem.queries.subtile(warp_row, 0, WARP_QUERIES, SIZE)
         warp_grads = smem.out_grads.subtile(warp_row, 0, WARP_QUERIES, SIZE)
         warp_terms = smem.terms.subtile(warp_row, 0, WARP_QUERIES, TERMS)
         query_grads = fragment(WARP_QUERIES, SIZE, q)
 
-        if steps > 0:
+        if first_step < end_step:
             load_async(smem.queries, head_of(q, batch, head, first_query), BLOCK)
             load_async(smem.out_grads, head_of(out_grad, batch, head, first_query), BLOCK)
             load_async(smem.terms, terms_of(terms, problem, batch, head, first_query), BLOCK)
-            load_keys(smem.ring, k, v, problem, batch, kv_head, 0, BLOCK)
-        for step in rolled(steps):
+            load_keys(smem.ring, k, v, problem, batch, kv_head, first_step, BLOCK)
+        for turn in rolled(end_step - first_step):
+            step = first_step + turn
             smem.ring.wait()
-            if step + 1 < steps:
+            if step + 1 < end_step:
                 load_keys(smem.ring, k, v, problem, batch, kv_head, step + 1, BLOCK)
             corner = Corner(batch, head, first_query + warp_row, step * KEYS_PER_STEP)
             keys, values = smem.ring[step]
             scores = fragment(WARP_QUERIES, KEYS_PER_STEP, q)
-            if corner.key < warp_keys:
+            is_seen = warp_first - KEYS_PER_STEP < corner.key < warp_end
+            if is_seen:
                 multiply_add(scores, warp_queries, keys.T)
-            if may_hide(mask, problem, first_query, corner.key + KEYS_PER_STEP):
+            if may_hide(mask, problem, limits, first_query, QUERIES, corner.key, KEYS_PER_STEP):
                 cuda.syncthreads()
                 zero_non_finite(keys, None, BLOCK)
-            if corner.key < warp_keys:
+            if is_seen:
                 kept = draw_kept(scores, random_key, problem, corner, False)
-                make_scores(scores, mask, problem, corner, False)
+                make_scores(scores, mask, problem, limits, corner, False)
                 grads = fragment(WARP_QUERIES, KEYS_PER_STEP, q)
                 multiply_add(grads, warp_grads, values.T)
-                if may_hide(mask, problem, corner.query, corner.key + KEYS_PER_STEP):
+                if may_hide(mask, problem, limits, corner.query, WARP_QUERIES, corner.key, KEYS_PER_STEP):
                     zero_hidden(grads, scores)
                 softmax_backward(scores, grads, kept, warp_terms, problem, False)
                 multiply_add(query_grads, grads, keys, smem.staging)
@@ -191,9 +201,9 @@ def load_queries(ring, step, q, out_grad, terms, problem, corner, threads):
 
 
 @device_function
-def next_corner(corner, problem, first_query, count):
+def next_corner(corner, first_query, end_query, count):
     """The next `count` queries of this head, or the first of the next head."""
-    if corner.query + count < problem.queries:
+    if corner.query + count < end_query:
         return Corner(corner.batch, corner.head, corner.query + count, corner.key)
     return Corner(corner.batch, corner.head + 1, first_query, corner.key)
 
@@ -218,18 +228,19 @@ def key_value_kernel(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool)
     multiply_add = mma if on_tensor_cores else mma_simt
 
     @cuda.jit(lineinfo=True, launch_bounds=(BLOCK, 2))
-    def attention_key_value_grad(q, k, v, mask, random_key, out_grad, terms, k_grad, v_grad, problem):
+    def attention_key_value_grad(q, k, v, mask, random_key, limits, out_grad, terms, k_grad, v_grad, given):
         """dK and dV. A block owns a tile of keys and a warp some of them; the queries of every head that uses them
         stream past. Scores are computed as K @ Q.T, so that P.T and dS.T arise in registers ready to be multiplied.
         """
+        problem = shifted(given, limits)
         batch, kv_head, tile = locate_block(
             (problem.keys + KEYS - 1) // KEYS, divmod32(problem.heads, problem.group)[0]
         )
         first_key, warp_row = tile * KEYS, this_warp() * WARP_KEYS
         column = cuda.blockIdx.y * COLUMNS if COLUMNS < SIZE else 0
-        # Queries before `first_query` see none of these keys.
-        first_query = min(max(first_key - problem.causal_offset, 0), problem.queries)
-        steps = (problem.queries - first_query + QUERIES_PER_STEP - 1) // QUERIES_PER_STEP * problem.group
+        first_query, end_query = query_range(problem, limits, batch, first_key, KEYS)
+        warp_first, warp_end = query_range(problem, limits, batch, first_key + warp_row, WARP_KEYS)
+        steps = (end_query - first_query + QUERIES_PER_STEP - 1) // QUERIES_PER_STEP * problem.group
 
         warp_keys = smem.keys.subtile(warp_row, 0, WARP_KEYS, SIZE)
         warp_values = smem.values.subtile(warp_row, 0, WARP_KEYS, SIZE)
@@ -243,18 +254,19 @@ def key_value_kernel(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool)
         for step in rolled(steps):
             smem.ring.wait()
             corner = ahead
-            ahead = next_corner(corner, problem, first_query, QUERIES_PER_STEP)
+            ahead = next_corner(corner, first_query, end_query, QUERIES_PER_STEP)
             if step + 1 < steps:
                 load_queries(smem.ring, step + 1, q, out_grad, terms, problem, ahead, BLOCK)
-            if corner.key < keys_seen(problem, corner.query, QUERIES_PER_STEP):
+            is_in_range = limits is None or warp_first - QUERIES_PER_STEP < corner.query < warp_end
+            if is_in_range and corner.key < keys_seen(problem, corner.query, QUERIES_PER_STEP):
                 queries, out_grads, terms_tile = smem.ring[step]
                 scores = fragment(WARP_KEYS, QUERIES_PER_STEP, q)
                 kept = draw_kept(scores, random_key, problem, corner, True)
                 multiply_add(scores, warp_keys, queries.T)
-                make_scores(scores, mask, problem, corner, True)
+                make_scores(scores, mask, problem, limits, corner, True)
                 grads = fragment(WARP_KEYS, QUERIES_PER_STEP, q)
                 multiply_add(grads, warp_values, out_grads.T)
-                if may_hide(mask, problem, corner.query, corner.key + WARP_KEYS):
+                if may_hide(mask, problem, limits, corner.query, QUERIES_PER_STEP, corner.key, WARP_KEYS):
                     zero_hidden(grads, scores)
                 softmax_backward(scores, grads, kept, terms_tile, problem, True)
                 multiply_add(value_grads, scores, out_grads.subtile(0, column, QUERIES_PER_STEP, COLUMNS), smem.staging)

@@ -19,6 +19,7 @@ from toolkit.kernel import (
     divmod32,
     fast_exp,
     fragment,
+    load,
     load_async,
     mma,
     mma_simt,
@@ -26,6 +27,7 @@ from toolkit.kernel import (
     quad_sum,
     rolled,
     store,
+    thread_index,
     unrolled,
 )
 from toolkit.ops.attention.cuda_scores import (
@@ -35,12 +37,14 @@ from toolkit.ops.attention.cuda_scores import (
     draw_kept,
     head_of,
     if_kept,
-    keys_seen,
+    key_range,
     load_keys,
     locate_block,
     make_scores,
     may_hide,
+    shifted,
     staging_tile,
+    step_range,
     this_warp,
     write_rows,
     zero_non_finite,
@@ -102,19 +106,20 @@ def forward_kernel(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool) -
     multiply_add = mma if on_tensor_cores else mma_simt
 
     @cuda.jit(lineinfo=True, launch_bounds=(BLOCK, 2))
-    def attention_forward(q, k, v, mask, random_key, out, stats, problem):
+    def attention_forward(q, k, v, mask, random_key, limits, out, stats, given):
         """out = softmax(q @ k.T * scale + mask) @ v, with the scores never leaving registers.
 
         A block owns a tile of one head's queries, a warp some rows of it, and a thread a fragment of those. Keys and
         values stream through two stages of shared memory: one is multiplied while the other fills.
         """
+        problem = shifted(given, limits)
         tiles = (problem.queries + QUERIES - 1) // QUERIES
         batch, head, tile = locate_block(tiles, problem.heads)
         kv_head = divmod32(head, problem.group)[0]
         first_query = (tiles - 1 - tile) * QUERIES  # under a causal mask late queries take longest, so they go first
         warp_row = this_warp() * WARP_QUERIES
-        steps = (keys_seen(problem, first_query, QUERIES) + KEYS_PER_STEP - 1) // KEYS_PER_STEP
-        warp_keys = keys_seen(problem, first_query + warp_row, WARP_QUERIES)
+        first_step, end_step = step_range(*key_range(problem, limits, batch, first_query, QUERIES), KEYS_PER_STEP)
+        warp_first, warp_end = key_range(problem, limits, batch, first_query + warp_row, WARP_QUERIES)
 
         warp_queries = smem.queries.subtile(warp_row, 0, WARP_QUERIES, SIZE)
         acc = fragment(WARP_QUERIES, SIZE, q)
@@ -122,22 +127,23 @@ def forward_kernel(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool) -
         for i in unrolled(LANE_ROWS):
             row_max[i], row_sum[i] = -math.inf, 0
 
-        if steps > 0:
+        if first_step < end_step:
             load_async(smem.queries, head_of(q, batch, head, first_query), BLOCK)
-            load_keys(smem.ring, k, v, problem, batch, kv_head, 0, BLOCK)
-        for step in rolled(steps):
+            load_keys(smem.ring, k, v, problem, batch, kv_head, first_step, BLOCK)
+        for turn in rolled(end_step - first_step):
+            step = first_step + turn
             smem.ring.wait()
-            if step + 1 < steps:
+            if step + 1 < end_step:
                 load_keys(smem.ring, k, v, problem, batch, kv_head, step + 1, BLOCK)
             corner = Corner(batch, head, first_query + warp_row, step * KEYS_PER_STEP)
             keys, values = smem.ring[step]
-            if may_hide(mask, problem, first_query, corner.key + KEYS_PER_STEP):
+            if may_hide(mask, problem, limits, first_query, QUERIES, corner.key, KEYS_PER_STEP):
                 zero_non_finite(values, keys, BLOCK)
-            if corner.key < warp_keys:
+            if warp_first - KEYS_PER_STEP < corner.key < warp_end:
                 scores = fragment(WARP_QUERIES, KEYS_PER_STEP, q)
                 kept = draw_kept(scores, random_key, problem, corner, False)
                 multiply_add(scores, warp_queries, keys.T)
-                make_scores(scores, mask, problem, corner, False)
+                make_scores(scores, mask, problem, limits, corner, False)
                 online_softmax(scores, kept, row_max, row_sum, acc)
                 multiply_add(acc, scores, values, smem.staging)
 
@@ -145,3 +151,11 @@ def forward_kernel(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool) -
         write_rows(head_of(out, batch, head, first_query), smem.queries, acc, BLOCK)
 
     return attention_forward
+
+
+@cuda.jit
+def log_sum_exp(lse, stats):
+    """One thread per query."""
+    row = thread_index()
+    if row < lse.size:
+        store(lse, row, load(stats, 2 * row) + math.log(load(stats, 2 * row + 1)))

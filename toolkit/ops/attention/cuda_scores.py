@@ -37,6 +37,7 @@ from toolkit.kernel import (
     vector_sum,
     warp_index,
 )
+from toolkit.ops.attention.cuda_limits import added_offset, within_spans
 
 PATCH, QUAD = 8, 4
 """A fragment is made of 8x8 patches, and four lanes share each row of one."""
@@ -53,7 +54,6 @@ class Problem(NamedTuple):
     group: int  # query heads for each key-value head
     key_slot: int  # of the first key head
     value_slot: int
-    causal_offset: int  # query i sees keys up to i + causal_offset
     scale: float
     keep_scale: float
     drop_below: int
@@ -61,6 +61,7 @@ class Problem(NamedTuple):
     first_row: int
     rows_per_batch: int
     rows_per_head: int
+    causal_offset: int  # query i sees keys up to i + causal_offset
 
 
 class Corner(NamedTuple):
@@ -134,9 +135,52 @@ def keys_seen(problem, first_query, count):
 
 
 @device_function
-def may_hide(mask, problem, first_query, end_key):
-    """Whether any key before `end_key` can be hidden from a query from `first_query` on."""
-    return mask is not None or min(end_key, problem.keys) > first_query + problem.causal_offset + 1
+def shifted(problem, limits):
+    """The problem, with the queries' start in a cache added to its causal offset."""
+    return Problem(*problem[:-1], problem.causal_offset + added_offset(limits))  # type: ignore[call-arg]
+
+
+@device_function
+def key_range(problem, limits, batch, first_query, count):
+    """The first key that any of `count` queries sees, and the end of those keys."""
+    end = keys_seen(problem, first_query, count)
+    if limits is None:
+        return int32(0), end
+    first = min(max(first_query + problem.causal_offset + 1 - limits.window, 0), end)
+    return within_spans(limits.key_spans, batch, first_query, count, first, end)
+
+
+@device_function
+def query_range(problem, limits, batch, first_key, count):
+    """The same for the queries that see any of `count` keys."""
+    first = min(max(first_key - problem.causal_offset, 0), problem.queries)
+    if limits is None:
+        return first, problem.queries
+    end = max(min(first_key + count - 1 - problem.causal_offset + limits.window, problem.queries), 0)
+    first, end = within_spans(limits.query_spans, batch, first_key, count, first, end)
+    return int64(first), int64(max(first, end))
+
+
+@device_function
+def step_range(first_key, end_key, keys_per_step):
+    """The first step and the end of the steps that hold these keys."""
+    first = first_key // keys_per_step
+    return first, (end_key + keys_per_step - 1) // keys_per_step if first_key < end_key else first
+
+
+@device_function
+def is_limited(problem, limits, end_query, first_key):
+    """Whether the window or a segment may hide a key from `first_key` on from a query before `end_query`."""
+    if limits is None:
+        return False
+    return limits.query_ids.size > 0 or first_key < end_query + problem.causal_offset - limits.window
+
+
+@device_function
+def may_hide(mask, problem, limits, first_query, queries, first_key, keys):
+    """Whether any of these keys can be hidden from any of these queries."""
+    is_ahead = min(first_key + keys, problem.keys) > first_query + problem.causal_offset + 1
+    return mask is not None or is_ahead or is_limited(problem, limits, first_query + queries, first_key)
 
 
 @device_function
@@ -193,8 +237,31 @@ def _apply_mask(scores, mask, batch, head, query, key, by_key):
 
 
 @device_function
-def make_scores(products, mask, problem, corner, by_key):
-    """In place: scale the products, apply the mask, and give -inf to what lies in the future or past an edge."""
+def _segment_of(ids, batch, token):
+    return load(ids, batch * ids.shape[1] + min(int32(token), int32(ids.shape[1] - 1)))
+
+
+@device_function
+def _apply_limits(scores, problem, limits, batch, query, key, by_key):
+    hidden = cast_like(scores, -math.inf)
+    edge = int32(max(query + problem.causal_offset - key - limits.window, -(2**30)))
+    for i in unrolled(scores.shape[0]):
+        for j in unrolled(scores.shape[1]):
+            later_queries, later_keys = _query_and_key(scores.row_offset(i), scores.column_offset(j), by_key)
+            scores[i, j] = scores[i, j] if later_keys - later_queries > edge else hidden
+    if limits.query_ids.size > 0:
+        row_ids, column_ids = (limits.key_ids, limits.query_ids) if by_key else (limits.query_ids, limits.key_ids)
+        row, column = _query_and_key(query, key, by_key)
+        for j in unrolled(scores.shape[1]):
+            column_id = _segment_of(column_ids, batch, column + scores.column_offset(j))
+            for i in unrolled(scores.shape[0]):
+                is_same = _segment_of(row_ids, batch, row + scores.row_offset(i)) == column_id
+                scores[i, j] = scores[i, j] if is_same else hidden
+
+
+@device_function
+def make_scores(products, mask, problem, limits, corner, by_key):
+    """In place: scale the products, apply the mask, and give -inf to what is hidden or lies past an edge."""
     for i in unrolled(products.shape[0]):
         for j in unrolled(products.shape[1]):
             # Fused with the later subtraction, the largest score would not cancel exactly.
@@ -206,6 +273,9 @@ def make_scores(products, mask, problem, corner, by_key):
         _apply_mask(products, mask, corner.batch, corner.head, query, key, by_key)
 
     queries, keys = _query_and_key(products.rows, products.columns, by_key)
+    if limits is not None:  # noqa: SIM102  (Numba prunes only a plain test for None)
+        if is_limited(problem, limits, corner.query + queries, corner.key):
+            _apply_limits(products, problem, limits, corner.batch, query, key, by_key)
     all_keys_seen = corner.key + keys <= min(corner.query + problem.causal_offset + 1, problem.keys)
     if not (all_keys_seen and (not by_key or corner.query + queries <= problem.queries)):
         diagonal = int32(query + problem.causal_offset - key)

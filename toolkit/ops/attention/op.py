@@ -1,7 +1,10 @@
-"""softmax(q k^T / sqrt(size) + mask) v, for separate q, k and v or for the three packed in one tensor.
+"""softmax(scale * q k^T + mask) v, for separate q, k and v or for the three packed in one tensor.
 
 The forward pass saves `stats`: each row's largest score and its sum of exp(score - largest). They stay apart because
 one log-sum-exp would round the sum away beside a mask of -1e9.
+
+`varlen_attention` is the same with lengths that are data: the segments of packed sequences, and the `start` of the
+queries in a cache, which is added to the causal offset. It also gives the log-sum-exp.
 """
 
 from __future__ import annotations
@@ -12,35 +15,96 @@ from typing import Any
 import numpy as np
 
 from toolkit.core.arguments import check_dtype, check_given, check_integer, check_number, check_shape
+from toolkit.core.call import Call
 from toolkit.core.creation import as_tensors
-from toolkit.core.op import Op, TensorType, launchers
+from toolkit.core.op import Op, launchers
 from toolkit.core.random import draw_key
+from toolkit.core.tape import is_recorded
 from toolkit.core.tensor import Tensor
-from toolkit.dtypes import FLOATS, boolean, compute_dtype, int64
-from toolkit.ops.attention import rules
+from toolkit.devices.errors import error_code
+from toolkit.dtypes import FLOATS, boolean
+from toolkit.ops.attention import rules, shapes
 from toolkit.ops.dropout.op import upscale
+from toolkit.ops.memory.op import zeros_like
 
-LARGEST_HEAD_SIZE = 256
+WIDE_SEGMENT = error_code("attention: segment_ids: got {}, wanted ids that fit int32")
 
 
 def attention(
-    q: Any, k: Any, v: Any, mask: Any = None, causal: bool | str = False, dropout_rate: float = 0.0
-) -> Tensor:
-    """softmax(q k^T / sqrt(size) + mask) v for each head, in memory that is linear in the length.
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    causal: bool | str = False,
+    dropout_rate: float = 0.0,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    segment_ids: Any = None,
+    return_lse: bool = False,
+) -> Any:
+    """softmax(scale * q k^T + mask) v for each head, in memory that is linear in the length.
 
-    q is [batch, queries, heads, size], and so is the result; size is 1 to 256. k and v are [batch, keys, kv_heads,
-    size], where each of the kv_heads serves heads / kv_heads consecutive query heads.
-    `mask` broadcasts to [batch, heads, queries, keys] and gets no gradient: a boolean one keeps the keys marked True,
-    and a floating-point one is added to the scores in q's dtype.
-    With ``causal=True`` query i sees keys 0 to i; with ``causal="last"`` the last query sees up to the last key.
+    q is [batch, queries, heads, size], k is [batch, keys, kv_heads, size], and v is like k but for a head size of its
+    own, which the result has. Sizes are 1 to 256. Each of the kv_heads serves heads / kv_heads consecutive query heads.
     A query that sees no key gives zeros.
+
+    mask
+        Broadcasts to [batch, heads, queries, keys] and gets no gradient: a boolean one keeps the keys marked True, and
+        a floating-point one is added to the scores in q's dtype.
+    causal
+        With True, query i sees keys 0 to i; with "last", the last query sees up to the last key.
+    scale
+        By default 1 / sqrt(size).
+    window
+        Causal, and a query sees only itself and the ``window - 1`` keys before it.
+    segment_ids
+        Integers [batch, length], or a pair of them for queries and keys. A query sees only the keys with its own id.
+    return_lse
+        Also return each query's log-sum-exp of its scores, [batch, heads, queries], which is differentiable. It is
+        float32 for 16-bit q, and -inf where a query sees no key.
+
+    Tiles that `causal`, `window` or `segment_ids` hide are skipped; those that `mask` hides are not.
     """
+    return attend(q, k, v, mask, causal, dropout_rate, scale, window, segment_ids, return_lse)
+
+
+def attend(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    causal: bool | str = False,
+    dropout_rate: float = 0.0,
+    scale: float | None = None,
+    window: int | None = None,
+    segment_ids: Any = None,
+    return_lse: bool = False,
+    start: Tensor | None = None,
+) -> Any:
+    """`attention`, whose first query may lie at the position `start`: an int64 scalar on the device."""
     check_given(q=q, k=k, v=v)
-    q, k, v, mask = as_tensors(q, k, v, mask)
+    is_pair = isinstance(segment_ids, tuple | list) and len(segment_ids) == 2 and _has_two_axes(segment_ids[0])
+    q, k, v, mask, *segments = as_tensors(q, k, v, mask, *(segment_ids if is_pair else [segment_ids]))
     check_shape("q", q, "batch", "queries", "heads", "size")
     check_shape("k", k, "batch", "keys", "kv_heads", "size")
-    key, attrs = _settings(q.device, causal_offset(causal, q.shape[1], k.shape[1]), dropout_rate)
-    return attention_op(q, k, v, broadcastable_mask(mask, q.dtype), key, **attrs)[0]
+    queries, keys = q.shape[1], k.shape[1]
+    offset = causal_offset(causal, queries, keys)
+    if window is not None and offset is None and queries != keys:
+        raise ValueError(f"causal: with a window, {queries} queries and {keys} keys, wanted True or 'last'")
+    key, attrs = _settings(q.device, offset, dropout_rate, scale, window)
+    # Backward could not rebuild exactly the scores of the decoding kernel.
+    if queries == 1 and mask is None and key is None and segment_ids is None and not is_recorded([q, k, v]):
+        attrs["split_keys"] = True
+    inputs = q, k, v, broadcastable_mask(mask, q.dtype), key
+    if segment_ids is None and start is None and not return_lse:
+        return attention_op(*inputs, **attrs)[0]
+    out, _, lse = varlen_attention_op(*inputs, segments[0], segments[-1], start, return_lse=bool(return_lse), **attrs)
+    return (out, lse) if return_lse else out
+
+
+def _has_two_axes(value: Any) -> bool:
+    return len(value.shape if hasattr(value, "shape") else np.shape(value)) == 2
 
 
 def packed_attention(qkv: Any, mask: Any = None, causal: bool | str = False, dropout_rate: float = 0.0) -> Tensor:
@@ -70,148 +134,80 @@ def broadcastable_mask(mask: Tensor | None, dtype: np.dtype, name: str = "mask")
     return mask if mask.ndim >= 4 else mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
 
 
-def check_mask(name: str, mask: Any, scores_shape: tuple[int, ...]) -> None:
-    if mask is None:
-        return
-    if mask.ndim != 4 or any(size not in (1, full) for size, full in zip(mask.shape, scores_shape, strict=True)):
-        wanted = f"one that broadcasts to [batch, heads, queries, keys] = {list(scores_shape)}"
-        raise ValueError(f"{name}: got shape {mask.shape}, wanted {wanted}")
-
-
-def _settings(device: str, offset: int | None, rate: float) -> tuple[Tensor | None, dict[str, Any]]:
+def _settings(
+    device: str, offset: int | None, rate: float, scale: float | None = None, window: int | None = None
+) -> tuple[Tensor | None, dict[str, Any]]:
     rate = float(check_number("dropout_rate", rate, 0, 1))
     attrs = {"causal_offset": offset, "dropout_rate": rate, "keep_scale": upscale(rate)}
+    if scale is not None:
+        attrs["scale"] = float(check_number("scale", scale))
+    if window is not None:
+        attrs.update(causal_offset=offset or 0, window=min(check_integer("window", window, 1), shapes.MAX_DISTANCE))
     return draw_key(device) if rate else None, attrs
 
 
-def _infer(
-    q: Any,
-    k: Any,
-    v: Any,
-    mask: Any,
-    key: Any,
-    *,
-    causal_offset: int | None = None,
-    dropout_rate: float = 0.0,
-    keep_scale: float = 1.0,
-) -> tuple[TensorType, TensorType]:
-    check_given(q=q, k=k, v=v)
-    check_dtype("q", q)
-    check_dtype("k", k, q.dtype)
-    check_dtype("v", v, q.dtype)
-    check_dtype("mask", mask, (boolean, q.dtype))
-    check_dtype("key", key, int64)
-    check_shape("q", q, "batch", "queries", "heads", "size")
-    batch, queries, heads, size = q.shape
-    if not 1 <= size <= LARGEST_HEAD_SIZE:
-        raise ValueError(f"q: got head size {size}, wanted 1 to {LARGEST_HEAD_SIZE}")
-    check_shape("k", k, batch, "keys", "kv_heads", size)
-    check_shape("v", v, *k.shape)
-    _, keys, kv_heads, _ = k.shape
-    if heads != kv_heads and (not 0 < kv_heads < heads or heads % kv_heads):
-        raise ValueError(f"k: got {kv_heads} heads, wanted a number that divides the {heads} heads of q")
-    check_mask("mask", mask, (batch, heads, queries, keys))
-    check_shape("key", key, 2)
-    if causal_offset is not None:
-        check_integer("causal_offset", causal_offset, -(2**30), 2**30)
-    check_number("dropout_rate", dropout_rate, 0, 1)
-    check_number("keep_scale", keep_scale, 0)
-    return q, TensorType((batch, heads, queries, 2), compute_dtype(q.dtype))
-
-
-def _infer_grad(q: Any, k: Any, v: Any, mask: Any, key: Any, *results: Any, **attrs: Any) -> tuple[TensorType, ...]:
-    out, stats = _infer(q, k, v, mask, key, **attrs)
-    for name, given, wanted in zip(("out", "stats", "out_grad"), results, (out, stats, out), strict=True):
-        check_given(**{name: given})
-        check_shape(name, given, *wanted.shape)
-        check_dtype(name, given, wanted.dtype)
-    return q, k, v
-
-
-def _unpacked(qkv: Any) -> list[TensorType]:
-    check_given(qkv=qkv)
-    check_shape("qkv", qkv, "batch", "length", 3, "heads", "size")
-    return [TensorType(qkv.shape[:2] + qkv.shape[3:], qkv.dtype)] * 3
-
-
-def _infer_packed(qkv: Any, *others: Any, **attrs: Any) -> tuple[TensorType, TensorType]:
-    return _infer(*_unpacked(qkv), *others, **attrs)
-
-
-def _infer_packed_grad(qkv: Any, *others: Any, **attrs: Any) -> TensorType:
-    _infer_grad(*_unpacked(qkv), *others, **attrs)
-    return qkv
-
-
-def _flops(products: int, packed: bool = False) -> Callable[..., int]:
-    """For `products` matrix products over the pairs of a query and a key that causality leaves."""
-
-    def count(*inputs: Any, causal_offset: int | None = None, **attrs: Any) -> int:
-        q, k = (_unpacked(inputs[0]) if packed else inputs)[:2]
-        batch, queries, heads, size = q.shape
-        pairs = queries * k.shape[1]
-        if causal_offset is not None:
-            pairs = int(np.clip(np.arange(queries) + causal_offset + 1, 0, k.shape[1]).sum())
-        return 2 * products * batch * heads * pairs * size
-
-    return count
-
-
 def _backward(grad_op: Op) -> Callable[..., tuple[Any, ...]]:
-    def backward(call: Any, out_grad: Tensor) -> tuple[Any, ...]:
+    saved = grad_op.inputs[: grad_op.inputs.index("out_grad")]
+    constants = [None] * (saved.index("out") - saved.index("mask"))
+
+    def backward(call: Call, out_grad: Tensor | None, *lse_grad: Tensor | None) -> tuple[Any, ...]:
         if call.wants("mask"):
             raise NotImplementedError("mask: it requires a gradient, which attention does not give; detach it")
-        grads = grad_op(*(getattr(call, name) for name in grad_op.inputs[:-1]), out_grad, **call.attrs)
-        return *(grads if isinstance(grads, tuple) else [grads]), None, None
+        attrs = {name: value for name, value in call.attrs.items() if name != "return_lse"}
+        out_grad = zeros_like(call.out) if out_grad is None else out_grad
+        grads = grad_op(*(getattr(call, name) for name in saved), out_grad, *lse_grad, **attrs)
+        return *(grads if isinstance(grads, tuple) else [grads]), *constants
 
     return backward
 
 
-attention_grad = Op(
-    "attention_grad",
-    inputs=("q", "k", "v", "mask", "key", "out", "stats", "out_grad"),
-    outputs=("q_grad", "k_grad", "v_grad"),
-    infer=_infer_grad,
-    rule=rules.attention_grad_rule,
-    flops=_flops(5),
-    integer_inputs=("key",),
-    **launchers(__name__, "backward"),
+def _declare(name: str, prefix: str, operands: tuple[str, ...], lengths: tuple[str, ...], *passes: Any) -> Op:
+    """A forward op, with its gradient op. Each of the two `passes` is an `infer` and a rule."""
+    (infer, rule), (infer_grad, grad_rule) = passes
+    inputs, integers, is_packed = (*operands, "mask", "key", *lengths), ("key", *lengths), len(operands) == 1
+    grad_op = Op(
+        f"{name}_grad",
+        inputs=(*inputs, "out", "stats", "out_grad", *["lse_grad"] * bool(lengths)),
+        outputs=[f"{each}_grad" for each in operands],
+        infer=infer_grad,
+        rule=grad_rule,
+        flops=shapes.flops(3, 2, is_packed),
+        integer_inputs=integers,
+        **launchers(__name__, f"{prefix}backward"),
+    )
+    return Op(
+        name,
+        inputs=inputs,
+        outputs=("out", "stats", *["lse"] * bool(lengths)),
+        infer=infer,
+        rule=rule,
+        saves=(*inputs, "out", "stats"),
+        backward=_backward(grad_op),
+        constant_outputs=("stats",),
+        grad=grad_op,
+        flops=shapes.flops(1, 1, is_packed),
+        integer_inputs=integers,
+        **launchers(__name__, f"{prefix}forward"),
+    )
+
+
+_QKV, _LENGTHS = ("q", "k", "v"), ("query_segments", "key_segments", "start")
+attention_op = _declare(
+    "attention", "", _QKV, (), (shapes.infer, rules.attention_rule), (shapes.infer_grad, rules.attention_grad_rule)
 )
-attention_op = Op(
-    "attention",
-    inputs=("q", "k", "v", "mask", "key"),
-    outputs=("out", "stats"),
-    infer=_infer,
-    rule=rules.attention_rule,
-    saves=attention_grad.inputs[:-1],
-    backward=_backward(attention_grad),
-    constant_outputs=("stats",),
-    grad=attention_grad,
-    flops=_flops(2),
-    integer_inputs=("key",),
-    **launchers(__name__, "forward"),
+varlen_attention_op = _declare(
+    "varlen_attention",
+    "varlen_",
+    _QKV,
+    _LENGTHS,
+    (shapes.infer_varlen, rules.varlen_rule),
+    (shapes.infer_varlen_grad, rules.varlen_grad_rule),
 )
-packed_attention_grad = Op(
-    "packed_attention_grad",
-    inputs=("qkv", "mask", "key", "out", "stats", "out_grad"),
-    outputs=("qkv_grad",),
-    infer=_infer_packed_grad,
-    rule=rules.packed_attention_grad_rule,
-    flops=_flops(5, packed=True),
-    integer_inputs=("key",),
-    **launchers(__name__, "packed_backward"),
-)
-packed_attention_op = Op(
+packed_attention_op = _declare(
     "packed_attention",
-    inputs=("qkv", "mask", "key"),
-    outputs=("out", "stats"),
-    infer=_infer_packed,
-    rule=rules.packed_attention_rule,
-    saves=packed_attention_grad.inputs[:-1],
-    backward=_backward(packed_attention_grad),
-    constant_outputs=("stats",),
-    grad=packed_attention_grad,
-    flops=_flops(2, packed=True),
-    integer_inputs=("key",),
-    **launchers(__name__, "packed_forward"),
+    "packed_",
+    ("qkv",),
+    (),
+    (shapes.infer_packed, rules.packed_attention_rule),
+    (shapes.infer_packed_grad, rules.packed_attention_grad_rule),
 )

@@ -39,6 +39,16 @@ def attention_grad_rule(q: Spec, k: Spec, *others: Spec | None, **attrs: Any) ->
     return _notation("bqh1,{kv},{kv},bhq1,1,bqh1,bhq1,bqh1->bqh1,{kv},{kv}", q, k)
 
 
+@einsum_rule
+def varlen_rule(q: Spec, k: Spec, *others: Spec | None, **attrs: Any) -> Notation:
+    return _notation("bqh1,{kv},{kv},bhq1,1,bq,b1,->bqh1,bhq1,bhq", q, k)
+
+
+@einsum_rule
+def varlen_grad_rule(q: Spec, k: Spec, *others: Spec | None, **attrs: Any) -> Notation:
+    return _notation("bqh1,{kv},{kv},bhq1,1,bq,b1,,bqh1,bhq1,bqh1,bhq->bqh1,{kv},{kv}", q, k)
+
+
 # Packed queries share their token axis with the keys, so it stays whole.
 packed_attention_rule = einsum_rule("b11h1,bh11,1->b1h1,bh11")
 packed_attention_grad_rule = einsum_rule("b11h1,bh11,1,b1h1,bh11,b1h1->b11h1")

@@ -17,8 +17,11 @@ from toolkit.jit.cache import digest
 from toolkit.ops.builders.broadcasting import operand_strides
 from toolkit.ops.builders.cpu_formulas import elementwise_formula, rowwise_formula
 from toolkit.simd.jit import kernel
+from toolkit.simd.rows import is_streamed
+from toolkit.simd.vectors import fence
 
 OPERATIONS_PER_CYCLE = 8  # of a formula, on whole vectors; `cost` is about cycles
+LINE = 16  # elements in an elementwise task, so that a thread's vectors are aligned
 
 
 def _compiled(function: Any, *variant: Any) -> Any:
@@ -27,23 +30,29 @@ def _compiled(function: Any, *variant: Any) -> Any:
 
 
 @functools.cache
-def _elementwise_kernel(program: Program, compute: np.dtype) -> Any:
-    apply_formula = elementwise_formula(program, compute)
+def _elementwise_kernel(program: Program, compute: np.dtype, streams: bool) -> Any:
+    apply_formula = elementwise_formula(program, compute, streams)
 
     def elementwise(start, stop, outputs, inputs, layout):
         """The rows of `layout` are the output's sizes and the strides of each input. A run stays in the last axis."""
-        inner = layout[0, layout.shape[1] - 1]
+        start, stop, inner = start * LINE, min(stop * LINE, outputs[0].size), layout[0, layout.shape[1] - 1]
         while start < stop:
             length = min(stop - start, inner - start % inner)
             apply_formula(outputs, inputs, layout, start, length)
             start += length
+        if streams:
+            fence()
 
-    return _compiled(elementwise, program, compute)
+    return _compiled(elementwise, program, compute, streams)
 
 
 def _prepare_elementwise(graph: Graph, nodes: Sequence[int], compute: np.dtype) -> tuple[Any, list[str], int]:
     program = with_series(graph.extract(nodes)[0], 8 * compute.itemsize)
-    return _elementwise_kernel(program, compute), graph.inputs(nodes), _cost(program)
+    return (
+        functools.cache(functools.partial(_elementwise_kernel, program, compute)),
+        graph.inputs(nodes),
+        _cost(program),
+    )
 
 
 def _cost(program: Program) -> int:
@@ -64,10 +73,14 @@ def _layout(*shapes: tuple[int, ...]) -> np.ndarray:
 @in_float32
 def elementwise(ctx: Any, /, *arrays: np.ndarray | None, **attrs: Any) -> None:
     named, outputs, compute = ctx.op.arguments_of(arrays, attrs)
-    function, names, cost = ctx.op.prepared(_prepare_elementwise, attrs, compute)
+    kernel_for, names, cost = ctx.op.prepared(_prepare_elementwise, attrs, compute)
     inputs, out = _as_arrays([named[name] for name in names], compute), outputs[0]
     layout = _layout(out.shape, *(each.shape if each.size != 1 else () for each in inputs))
-    ctx.parallel(function, out.size, tuple(flat(*outputs)), tuple(flat(*inputs)), layout, cost=cost * out.size)
+    streams = (
+        out.ndim > 0 and is_streamed(out) and compute.kind == "f" and all(each.dtype == compute for each in outputs)
+    )
+    args = tuple(flat(*outputs)), tuple(flat(*inputs)), layout
+    ctx.parallel(kernel_for(streams), -(-out.size // LINE), *args, cost=cost * out.size)
 
 
 @functools.cache

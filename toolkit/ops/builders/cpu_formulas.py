@@ -16,7 +16,7 @@ from toolkit.formula.emit import Emitter, call_pure, constant, convert, with_ele
 from toolkit.formula.graph import Program
 from toolkit.formula.sweeps import Schedule, Sweep
 from toolkit.simd.types import I32, I64, VECTOR_BYTES, Vector, call, fold_lanes, pick, splat
-from toolkit.simd.vectors import emit_exp
+from toolkit.simd.vectors import emit_exp, emit_stream
 
 RUN = 1024
 """Long rows are summed in runs. In one running sum, the terms after a large one would each be rounded away."""
@@ -63,7 +63,8 @@ class _Stream(NamedTuple):
 
 
 class _Loops:
-    def __init__(self, context: Any, builder: Any, compute: np.dtype) -> None:
+    def __init__(self, context: Any, builder: Any, compute: np.dtype, streams: bool = False) -> None:
+        self.streamed = Vector(from_dtype(compute)) if streams else None
         self.context, self.builder, self.lanes = context, builder, VECTOR_BYTES // compute.itemsize
         self.kind = ir.VectorType(context.get_value_type(from_dtype(compute)), self.lanes)
 
@@ -92,6 +93,8 @@ class _Loops:
             elif value is None:
                 name = f"llvm.masked.load.{_suffix(kind)}.p0"
                 loaded.append(call(builder, name, kind, address, I32(1), mask, constant(kind, 1)))
+            elif mask is None and self.streamed:
+                emit_stream(builder, self.streamed, address, value)
             elif mask is None:
                 builder.store(value, address, align=1)
             else:
@@ -128,11 +131,14 @@ class _Loops:
         return Emitter(self.builder, self.kind, _function).run(program, inputs)
 
 
-def elementwise_formula(program: Program, compute: np.dtype) -> Any:
+def elementwise_formula(program: Program, compute: np.dtype, streams: bool) -> Any:
+    """With `streams`, the outputs have the compute dtype, and are stored past the caches."""
+
     @intrinsic
     def apply_formula(typing_context, outputs, inputs, layout, first, length):
         def generate(context, builder, signature, args):
-            loops, table = _Loops(context, builder, compute), context.make_array(layout)(context, builder, args[2])
+            loops = _Loops(context, builder, compute, streams)
+            table = context.make_array(layout)(context, builder, args[2])
             axes, arrays = builder.extract_value(table.shape, 1), loops.arrays(inputs, args[1])
             last = builder.sub(axes, I64(1))
 

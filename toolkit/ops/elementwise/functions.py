@@ -54,6 +54,14 @@ sigmoid_op = elementwise("sigmoid", _sigmoid, lambda grad, x: grad * _sigmoid_sl
 silu_op = elementwise(
     "silu", lambda x: x * _sigmoid(x), lambda grad, x: grad * _sigmoid(x) * (1 + x * (1 - _sigmoid(x)))
 )
+swiglu_op = elementwise(
+    "swiglu",
+    lambda gate, up: gate * _sigmoid(gate) * up,
+    lambda grad, gate, up: (
+        grad * up * _sigmoid(gate) * (1 + gate * (1 - _sigmoid(gate))),
+        grad * (gate * _sigmoid(gate)),
+    ),
+)
 softplus_op = elementwise(
     "softplus", _softplus, lambda grad, x, beta, threshold: grad if beta * x > threshold else grad * _sigmoid(beta * x)
 )
@@ -84,6 +92,11 @@ def sigmoid(x: Any) -> Tensor:
 def silu(x: Any) -> Tensor:
     """x * sigmoid(x)."""
     return silu_op(x)
+
+
+def swiglu(gate: Any, up: Any) -> Tensor:
+    """silu(gate) * up, in one pass."""
+    return swiglu_op(gate, up)
 
 
 def softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Tensor:

@@ -66,24 +66,28 @@ def _block_shape(batch: int, rows: int, columns: int) -> tuple[int, int]:
     return round_up(-(-rows // down), TILE_ROWS), round_up(-(-columns // across), WIDEST_PANEL)
 
 
+@helper
+def workspace_size(depth, block_columns):
+    return (min(DEPTH, depth) + 1) * block_columns + STRIP_ROWS * (STRIP_STRIDE + WIDEST_PANEL) + CACHE_LINE
+
+
 @kernel
 def _blocks(start, stop, a, b, bias, out, transpose_a, transpose_b, block_rows, block_columns):
     """A task owns one block of one output matrix."""
-    size = (min(DEPTH, b.shape[2 if transpose_b else 1]) + 1) * block_columns
-    workspace = np.empty(size + STRIP_ROWS * (STRIP_STRIDE + WIDEST_PANEL) + CACHE_LINE, out.dtype)
+    workspace = np.empty(workspace_size(b.shape[2 if transpose_b else 1], block_columns), out.dtype)
     _, rows, columns = out.shape
     down, across = -(-rows // block_rows), -(-columns // block_columns)
     for task in range(start, stop):
         matrix, first_row = task // (down * across), task % down * block_rows
         first_column = task // down % across * block_columns
         block = matrix, first_row, min(first_row + block_rows, rows), first_column
-        _multiply_block(
+        multiply_block(
             workspace, a, b, bias, out, transpose_a, transpose_b, block, min(block_columns, columns - first_column)
         )
 
 
 @helper
-def _multiply_block(workspace, a, b, bias, out, transpose_a, transpose_b, block, block_columns):
+def multiply_block(workspace, a, b, bias, out, transpose_a, transpose_b, block, block_columns):
     keep_compact()
     matrix, first_row, end_row, first_column = block
     _, rows, columns = out.shape
@@ -127,21 +131,28 @@ def _multiply_block(workspace, a, b, bias, out, transpose_a, transpose_b, block,
 @kernel
 def _few_rows(start, stop, a, b, bias, out, transpose_b, block_columns):
     """Decoding: memory sets the pace, so a task streams through its columns of b, several rows at a time."""
-    _, rows, columns = out.shape
-    depth, across = a.shape[2], -(-columns // block_columns)
+    columns = out.shape[2]
+    across = -(-columns // block_columns)
     for task in range(start, stop):
         matrix, first_column = task // across, task % across * block_columns
-        count = min(block_columns, columns - first_column)
-        sums = pointer(out, matrix * rows * columns + first_column)
-        if bias.size:
-            copy_rows(sums, columns, pointer(bias, matrix * columns + first_column), 0, rows, count)
-        else:
-            clear_rows(sums, columns, rows, count)
-        a_matrix, b_matrix = pointer(a, matrix * rows * depth), pointer(b, matrix * depth * columns)
-        if transpose_b:
-            _add_dot_products(sums, columns, a_matrix, pointer(b_matrix, first_column * depth), rows, depth, count)
-        else:
-            _add_scaled_rows(sums, columns, a_matrix, pointer(b_matrix, first_column), rows, depth, count)
+        multiply_few_rows(
+            a, b, bias, out, transpose_b, matrix, first_column, min(block_columns, columns - first_column)
+        )
+
+
+@helper
+def multiply_few_rows(a, b, bias, out, transpose_b, matrix, first_column, count):
+    (_, rows, columns), depth = out.shape, a.shape[2]
+    sums = pointer(out, matrix * rows * columns + first_column)
+    if bias.size:
+        copy_rows(sums, columns, pointer(bias, matrix * columns + first_column), 0, rows, count)
+    else:
+        clear_rows(sums, columns, rows, count)
+    a_matrix, b_matrix = pointer(a, matrix * rows * depth), pointer(b, matrix * depth * columns)
+    if transpose_b:
+        _add_dot_products(sums, columns, a_matrix, pointer(b_matrix, first_column * depth), rows, depth, count)
+    else:
+        _add_scaled_rows(sums, columns, a_matrix, pointer(b_matrix, first_column), rows, depth, count)
 
 
 @helper
@@ -155,6 +166,8 @@ def _add_dot_products(sums, stride, a, b, rows, depth, count):
             dot0 = dot1 = dot2 = dot3 = simd.full(a, 0)
             for step in range(0, depth, simd.lanes(a)):
                 left = depth - step
+                for line in range(4):  # of the next four columns, which follow these in memory
+                    simd.prefetch(b, (first + 4) * depth + 4 * step + line * simd.lanes(a))
                 factor = simd.load_part(a, row * depth + step, left, 0)
                 dot0 += factor * simd.load_part(b0, step, left, 0)
                 dot1 += factor * simd.load_part(b1, step, left, 0)
@@ -176,6 +189,7 @@ def _add_scaled_rows(sums, stride, a, b, rows, depth, count):
             for column in range(0, whole_columns, lanes):
                 total = simd.load(sums, row * stride + column)
                 for step in range(8):
+                    simd.prefetch(b, (first + step + 8) * stride + column)
                     total = simd.fma(factors[step], simd.load(b, (first + step) * stride + column), total)
                 simd.store(sums, row * stride + column, total)
     for column in range(0, count, lanes):

@@ -76,8 +76,15 @@ def transposed_matrix_of(array, index):
 
 
 @device_function
+def warp_corner(acc):
+    """Where this warp's quarter lies in the block's tile."""
+    return warp_index() // 2 * acc.rows, warp_index() % 2 * acc.columns
+
+
+@device_function
 def add_bias(acc, bias, batch, first_column):
-    corner = first_column + acc.lane_column
+    """`first_column` is that of the block's tile."""
+    corner = first_column + warp_corner(acc)[1] + acc.lane_column
     for j in unrolled(acc.shape[1]):
         column = min(corner + acc.column_offset(j), bias.shape[1] - 1)
         value = load(bias, batch * bias.shape[1] + column)
@@ -96,14 +103,20 @@ def shared_storage(
     return SharedStorage(ring=Ring(stages, a, b)).union(out=SharedTile(rows, columns, out_dtype))
 
 
+def fragment_layout(tiling: Tiling, transposes: tuple[bool, bool], on_tensor_cores: bool) -> tuple[int, ...]:
+    """The rows, columns and runs of a warp's fragment.
+
+    An operand whose depth runs down its tile comes in wide loads only if a lane's rows or columns are neighbours.
+    """
+    runs = (1, 2) if on_tensor_cores else (4 if transposes[0] else 1, 2 if transposes[1] else 4)
+    return tiling.rows // 2, tiling.columns // 2, *runs
+
+
 @functools.cache
-def matmul_kernel(smem: SharedStorage, tiling: Tiling, transposes: tuple[bool, bool], on_tensor_cores: bool) -> Any:
-    ROWS, COLUMNS, DEPTH, STAGES = tiling
-    WARP_ROWS, WARP_COLUMNS = ROWS // 2, COLUMNS // 2
+def pipeline(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool) -> tuple[Any, Any]:
+    """The two halves of a block's work, which the grouped product shares."""
+    _, _, DEPTH, STAGES = tiling
     multiply_add = mma if on_tensor_cores else mma_simt
-    # An operand whose depth runs down its tile comes in wide loads only if a lane's rows or columns are neighbours.
-    ROW_RUN, COLUMN_RUN = (1, 2) if on_tensor_cores else (4 if transposes[0] else 1, 2 if transposes[1] else 4)
-    a_matrix, b_matrix = (transposed_matrix_of if is_transposed else matrix_of for is_transposed in transposes)
 
     @device_function
     def load_step(a_rows, b_columns, step):
@@ -111,22 +124,10 @@ def matmul_kernel(smem: SharedStorage, tiling: Tiling, transposes: tuple[bool, b
         load_async(a_tile, a_rows.at(0, step * DEPTH), BLOCK_THREADS)
         load_async(b_tile, b_columns.at(step * DEPTH, 0), BLOCK_THREADS)
 
-    @cuda.jit(lineinfo=True, launch_bounds=(BLOCK_THREADS, 2))
-    def matmul(a, b, bias, out, depth, steps_per_split):
-        """out = a @ b + bias. A block owns a tile of `out`, a warp a quarter of that, and a thread a fragment.
-
-        The block steps through the depth. While it multiplies one step's tiles, those of later steps are on their way
-        into a ring of stages in shared memory. Where the grid's y axis splits the depth, each split has its own output.
-        """
-        _, rows, columns = out.shape
-        batch, tile_row, tile_column = locate_tile((rows + ROWS - 1) // ROWS, (columns + COLUMNS - 1) // COLUMNS)
-        row, column, split = tile_row * ROWS, tile_column * COLUMNS, cuda.blockIdx.y
-        start = split * steps_per_split * DEPTH
-        steps = np.int32(min(steps_per_split, (depth - start + DEPTH - 1) // DEPTH))
-        a_rows, b_columns = a_matrix(a, batch).at(row, start), b_matrix(b, batch).at(start, column)
-        warp_row, warp_column = warp_index() // 2 * WARP_ROWS, warp_index() % 2 * WARP_COLUMNS
-        acc = fragment(WARP_ROWS, WARP_COLUMNS, a, ROW_RUN, COLUMN_RUN)
-
+    @device_function
+    def multiply_tiles(acc, a_rows, b_columns, steps):
+        """While the block multiplies one step's tiles, those of later steps are on their way into a ring of stages."""
+        warp_row, warp_column = warp_corner(acc)
         for step in rolled(STAGES - 1):
             if step < steps:
                 load_step(a_rows, b_columns, step)
@@ -138,17 +139,44 @@ def matmul_kernel(smem: SharedStorage, tiling: Tiling, transposes: tuple[bool, b
                 load_step(a_rows, b_columns, step + STAGES - 1)
             smem.ring.commit()
             a_tile, b_tile = smem.ring[step]
-            warp_a = a_tile.subtile(warp_row, 0, WARP_ROWS, DEPTH)
-            multiply_add(acc, warp_a, b_tile.subtile(0, warp_column, DEPTH, WARP_COLUMNS))
+            warp_a = a_tile.subtile(warp_row, 0, acc.rows, DEPTH)
+            multiply_add(acc, warp_a, b_tile.subtile(0, warp_column, DEPTH, acc.columns))
 
+    @device_function
+    def write_tile(target, acc):
+        """Fragments are scattered, so the tile is put together in shared memory and leaves in whole lines."""
+        warp_row, warp_column = warp_corner(acc)
+        cuda.syncthreads()
+        store_fragment(smem.out.subtile(warp_row, warp_column, acc.rows, acc.columns), acc)
+        cuda.syncthreads()
+        store_tile(target, smem.out, BLOCK_THREADS)
+
+    return multiply_tiles, write_tile
+
+
+@functools.cache
+def matmul_kernel(smem: SharedStorage, tiling: Tiling, transposes: tuple[bool, bool], on_tensor_cores: bool) -> Any:
+    ROWS, COLUMNS, DEPTH, _ = tiling
+    WARP_ROWS, WARP_COLUMNS, ROW_RUN, COLUMN_RUN = fragment_layout(tiling, transposes, on_tensor_cores)
+    multiply_tiles, write_tile = pipeline(smem, tiling, on_tensor_cores)
+    a_matrix, b_matrix = (transposed_matrix_of if is_transposed else matrix_of for is_transposed in transposes)
+
+    @cuda.jit(lineinfo=True, launch_bounds=(BLOCK_THREADS, 2))
+    def matmul(a, b, bias, out, depth, steps_per_split):
+        """out = a @ b + bias. A block owns a tile of `out`, a warp a quarter of that, and a thread a fragment.
+
+        The block steps through the depth. Where the grid's y axis splits the depth, each split has its own output.
+        """
+        _, rows, columns = out.shape
+        batch, tile_row, tile_column = locate_tile((rows + ROWS - 1) // ROWS, (columns + COLUMNS - 1) // COLUMNS)
+        row, column, split = tile_row * ROWS, tile_column * COLUMNS, cuda.blockIdx.y
+        start = split * steps_per_split * DEPTH
+        steps = np.int32(min(steps_per_split, (depth - start + DEPTH - 1) // DEPTH))
+        acc = fragment(WARP_ROWS, WARP_COLUMNS, a, ROW_RUN, COLUMN_RUN)
+        multiply_tiles(acc, a_matrix(a, batch).at(row, start), b_matrix(b, batch).at(start, column), steps)
         if bias.size > 0 and split == 0:
-            add_bias(acc, bias, batch, column + warp_column)
-
-        # Fragments are scattered, so the tile is put together in shared memory and leaves in whole lines.
-        cuda.syncthreads()
-        store_fragment(smem.out.subtile(warp_row, warp_column, WARP_ROWS, WARP_COLUMNS), acc)
-        cuda.syncthreads()
-        store_tile(matrix_of(out, split * a.shape[0] + batch).at(row, column), smem.out, BLOCK_THREADS)
+            add_bias(acc, bias, batch, column)
+        write_tile(matrix_of(out, split * a.shape[0] + batch).at(row, column), acc)
 
     return matmul
 
@@ -187,25 +215,25 @@ def choose_tiling(dtype: np.dtype, target: Target, shape: tuple[int, ...], depth
 
 
 def gemm(ctx: Any, a: Any, b: Any, bias: Any, out: Any, transpose_a: bool, transpose_b: bool) -> None:
-    """out[batch, m, n] = a @ b + bias[batch, n], where a and b may be stored transposed."""
+    """out[batch, m, n] = a @ b + bias[batch, n], where a and b may be stored transposed. `out` may be wider."""
     if out.size == 0:
         return
     depth = a.shape[1 if transpose_a else 2]
     transposes = bool(transpose_a), bool(transpose_b)
-    tiling = choose_tiling(out.dtype, ctx.target, out.shape, depth)
+    tiling = choose_tiling(a.dtype, ctx.target, out.shape, depth)
     tiles, splits = count_blocks(tiling, ctx.target, out.shape, depth)
     steps_per_split = max(1, blocks_for(depth, splits * tiling.depth))
     splits = max(1, blocks_for(depth, steps_per_split * tiling.depth))
     partials = out if splits == 1 else ctx.empty((splits * out.shape[0], *out.shape[1:]), compute_dtype(out.dtype))
 
-    smem = shared_storage(tiling, transposes, out.dtype, partials.dtype)
+    smem = shared_storage(tiling, transposes, a.dtype, partials.dtype)
     ctx.launch(
-        matmul_kernel(smem, tiling, transposes, has_tensor_cores(out.dtype, ctx.compute_capability)),
+        matmul_kernel(smem, tiling, transposes, has_tensor_cores(a.dtype, ctx.compute_capability)),
         (tiles, splits),
         BLOCK_THREADS,
         pad_rows(ctx, a),
         pad_rows(ctx, b),
-        ctx.empty((0, 0), out.dtype) if bias is None else bias,  # None would compile the kernel a second time
+        ctx.empty((0, 0), a.dtype) if bias is None else bias,  # None would compile the kernel a second time
         partials,
         depth,
         steps_per_split,

@@ -19,7 +19,7 @@ def _flat_shapes(a: tuple[int, ...], b: tuple[int, ...], **attrs: Any) -> tuple[
 
 
 @functools.cache
-def _gemm(family: str) -> Any:
+def gemm_for(family: str) -> Any:
     return interrupts.import_module(f"toolkit.ops.matmul.{family}").gemm
 
 
@@ -31,7 +31,7 @@ def launch(ctx: Context, a: Array, b: Array, bias: Array, out: Array, **attrs: A
         None if bias is None else bias.reshape(bias_shape),
         out.reshape(out_shape),
     )
-    _gemm(ctx.device.family)(ctx, *flat, attrs.get("transpose_a", False), attrs.get("transpose_b", False))
+    gemm_for(ctx.device.family)(ctx, *flat, attrs.get("transpose_a", False), attrs.get("transpose_b", False))
 
 
 launch_on_cpu = in_float32(launch)

@@ -1,1 +1,1 @@
-"""Layer norm, alone and fused with the residual sum."""
+"""Layer norm and RMSNorm: alone, fused with the residual sum, or along a split axis."""

@@ -69,6 +69,14 @@ def swap_axes(x: Tensor, first: int, second: int) -> Tensor:
     return transpose_op(x, axes=tuple(order))
 
 
+def _infer_take(x: TensorType, *, ranges: rules.Ranges) -> TensorType:
+    if any(
+        taken and not 0 <= taken[end] < size for taken, size in zip(ranges, x.shape, strict=True) for end in (0, -1)
+    ):
+        raise ValueError(f"ranges: got {ranges}, wanted them inside the shape {x.shape}")
+    return TensorType(tuple(map(len, ranges)), x.dtype)
+
+
 take_grad_op = device_op(
     "slice_grad", launch.take_grad, inputs=("out_grad",), outputs=("x_grad",), infer=_with_shape, rule=rules.take_grad
 )
@@ -76,7 +84,7 @@ take_op = device_op(
     "slice",
     launch.take,
     inputs=("x",),
-    infer=lambda x, *, ranges: (tuple(map(len, ranges)), x.dtype),
+    infer=_infer_take,
     rule=rules.take,
     backward=lambda call, grad: take_grad_op(grad, shape=call.type("x").shape, **call.attrs),
     grad=take_grad_op,

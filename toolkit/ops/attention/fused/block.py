@@ -13,7 +13,8 @@ from toolkit.core.random import draw_key
 from toolkit.core.reshard import move
 from toolkit.core.tensor import Tensor
 from toolkit.dtypes import compute_dtype
-from toolkit.ops.attention.op import LARGEST_HEAD_SIZE, broadcastable_mask, causal_offset, check_mask
+from toolkit.ops.attention.op import broadcastable_mask, causal_offset
+from toolkit.ops.attention.shapes import LARGEST_HEAD_SIZE, check_mask
 from toolkit.ops.dropout.op import upscale
 from toolkit.sharding import Replicate, Shard
 from toolkit.sharding.spec import replicated

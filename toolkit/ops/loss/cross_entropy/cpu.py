@@ -7,7 +7,7 @@ import numpy as np
 from toolkit.core.context import Context
 from toolkit.core.widen import in_float32
 from toolkit.devices.arrays import flat
-from toolkit.ops.loss.cross_entropy.op import BAD_LABEL
+from toolkit.ops.loss.cross_entropy.op import BAD_LABEL, class_settings
 from toolkit.simd import vectors as simd
 from toolkit.simd.jit import inline, kernel, report
 
@@ -77,20 +77,23 @@ def cross_entropy_backward_rows(
             logits_grad[first + label - first_class] += picked_grad[row]
 
 
-def _settings(ctx: Context, logits: np.ndarray, ignore_index: int) -> tuple[int, ...]:
-    return logits.shape[-1], ctx.offset("logits")[-1], ctx.global_shape("logits")[-1], int(ignore_index)
-
-
-@in_float32
-def forward(ctx: Context, *arrays: Any, ignore_index: int = -100) -> None:
-    settings = _settings(ctx, arrays[0], ignore_index)
+def find_terms(ctx: Context, settings: tuple[int, ...], *arrays: Any) -> None:
     logits, labels, shift, *terms, largest = flat(*arrays)
     ctx.run(check_labels, ctx.errors, labels, *settings[-2:])
     args = (logits, labels, largest if shift is None else shift, *terms, shift is not None, *settings)
     ctx.parallel(cross_entropy_rows, labels.size, *args, cost=4 * logits.size)
 
 
-@in_float32
-def backward(ctx: Context, logits: Any, labels: Any, *others: Any, ignore_index: int = -100) -> None:
-    args = (*flat(logits, labels, *others), *_settings(ctx, logits, ignore_index))
+def find_gradient(ctx: Context, settings: tuple[int, ...], logits: Any, labels: Any, *others: Any) -> None:
+    args = (*flat(logits, labels, *others), *settings)
     ctx.parallel(cross_entropy_backward_rows, labels.size, *args, cost=4 * logits.size)
+
+
+@in_float32
+def forward(ctx: Context, *arrays: Any, **attrs: Any) -> None:
+    find_terms(ctx, class_settings(ctx, arrays[0], **attrs), *arrays)
+
+
+@in_float32
+def backward(ctx: Context, *arrays: Any, **attrs: Any) -> None:
+    find_gradient(ctx, class_settings(ctx, arrays[0], **attrs), *arrays)

@@ -32,7 +32,7 @@ from toolkit.kernel import (
     vector_max,
     vector_sum,
 )
-from toolkit.ops.loss.cross_entropy.op import BAD_LABEL
+from toolkit.ops.loss.cross_entropy.op import BAD_LABEL, class_settings
 
 NARROW_ROW = 2048  # up to here, one warp is enough for a row
 
@@ -122,18 +122,23 @@ def _backward_kernel(width: int, compute: Any) -> Any:
     return cross_entropy_backward
 
 
-def _launch(ctx: Context, kernel_for: Any, logits: Any, labels: Any, *others: Any, ignore_index: int) -> None:
-    columns = logits.shape[-1]
+def _launch(ctx: Context, kernel_for: Any, settings: tuple[int, ...], logits: Any, labels: Any, *others: Any) -> None:
     kernel = kernel_for(VECTOR_BYTES // logits.dtype.itemsize, compute_dtype(logits.dtype).type)
-    settings = (columns, ctx.offset("logits")[-1], ctx.global_shape("logits")[-1], int(ignore_index))
-    ctx.launch(
-        kernel, labels.size, WARP_SIZE if columns <= NARROW_ROW else THREADS, *flat(logits, labels, *others), *settings
-    )
+    threads = WARP_SIZE if settings[0] <= NARROW_ROW else THREADS
+    ctx.launch(kernel, labels.size, threads, *flat(logits, labels, *others), *settings)
 
 
-def forward(ctx: Context, *arrays: Any, ignore_index: int = -100) -> None:
-    _launch(ctx, _forward_kernel, *arrays, ctx.errors, ignore_index=ignore_index)
+def find_terms(ctx: Context, settings: tuple[int, ...], *arrays: Any) -> None:
+    _launch(ctx, _forward_kernel, settings, *arrays, ctx.errors)
 
 
-def backward(ctx: Context, *arrays: Any, ignore_index: int = -100) -> None:
-    _launch(ctx, _backward_kernel, *arrays, ignore_index=ignore_index)
+def find_gradient(ctx: Context, settings: tuple[int, ...], *arrays: Any) -> None:
+    _launch(ctx, _backward_kernel, settings, *arrays)
+
+
+def forward(ctx: Context, *arrays: Any, **attrs: Any) -> None:
+    find_terms(ctx, class_settings(ctx, arrays[0], **attrs), *arrays)
+
+
+def backward(ctx: Context, *arrays: Any, **attrs: Any) -> None:
+    find_gradient(ctx, class_settings(ctx, arrays[0], **attrs), *arrays)

@@ -5,17 +5,19 @@ One kernel reads the logits for those terms, and one writes their gradient. The 
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from toolkit.core.arguments import check_dtype, check_given, check_integer, check_shape
 from toolkit.core.call import Call
+from toolkit.core.context import Context
 from toolkit.core.creation import as_tensors
 from toolkit.core.op import Op, TensorType, launchers
 from toolkit.core.tape import no_grad
 from toolkit.core.tensor import Tensor
 from toolkit.devices.errors import error_code
 from toolkit.dtypes import INDICES, compute_dtype
-from toolkit.ops.elementwise.functions import log, relu
+from toolkit.ops.builders.op import elementwise
 from toolkit.ops.loss.cross_entropy import rules
 from toolkit.ops.norm.layer_norm.op import check_types
 
@@ -23,7 +25,12 @@ BAD_LABEL = error_code("cross_entropy: labels: got {}, wanted a class from 0 to 
 REDUCTIONS = ("mean", "sum", "none")
 
 
-def _row_type(logits: TensorType, labels: TensorType, ignore_index: int) -> TensorType:
+def class_settings(ctx: Context, logits: Any, ignore_index: int = -100) -> tuple[int, ...]:
+    """For the kernels: a shard's classes, its first class, all the classes, and the label to ignore."""
+    return logits.shape[-1], ctx.offset("logits")[-1], ctx.global_shape("logits")[-1], int(ignore_index)
+
+
+def row_type(logits: TensorType, labels: TensorType, ignore_index: int) -> TensorType:
     check_given(logits=logits, labels=labels)
     check_dtype("logits", logits)
     if not logits.shape or not logits.shape[-1]:
@@ -37,7 +44,7 @@ def _row_type(logits: TensorType, labels: TensorType, ignore_index: int) -> Tens
 def _infer(
     logits: TensorType, labels: TensorType, shift: TensorType | None, *, ignore_index: int = -100
 ) -> tuple[TensorType | None, ...]:
-    row = _row_type(logits, labels, ignore_index)
+    row = row_type(logits, labels, ignore_index)
     if shift is not None:
         check_types(row, shift=shift)
     return row, row, row, row if shift is None else None
@@ -45,7 +52,7 @@ def _infer(
 
 def _infer_grad(logits: TensorType, labels: TensorType, *rows: TensorType, ignore_index: int = -100) -> TensorType:
     check_types(
-        _row_type(logits, labels, ignore_index), **dict(zip(cross_entropy_grad_op.inputs[2:], rows, strict=True))
+        row_type(logits, labels, ignore_index), **dict(zip(cross_entropy_grad_op.inputs[2:], rows, strict=True))
     )
     return logits
 
@@ -88,6 +95,16 @@ An ignored row has total 1, picked 0 and counted 0; any other has counted 1.
 """
 
 
+_row_losses = elementwise(
+    "cross_entropy_rows",
+    lambda total, picked: math.log(total) - picked,
+    lambda grad, total, picked: (grad / total, -grad),
+)
+_mean_loss = elementwise(
+    "cross_entropy_mean", lambda loss, rows: loss / max(rows, 1), lambda grad, loss, rows: (grad / max(rows, 1), None)
+)
+
+
 def cross_entropy(logits: Any, labels: Any, ignore_index: int = -100, reduction: str = "mean") -> Tensor:
     """-log(softmax(logits)[label]) for logits [..., classes] and integer labels [...].
 
@@ -95,18 +112,26 @@ def cross_entropy(logits: Any, labels: Any, ignore_index: int = -100, reduction:
     are none), "sum" or "none". The loss of 16-bit logits is float32.
     """
     check_given(logits=logits, labels=labels)
-    if reduction not in REDUCTIONS:
-        raise ValueError(f"reduction: got {reduction!r}, wanted one of {REDUCTIONS}")
+    check_reduction(reduction)
     logits, labels = as_tensors(logits, labels)
     shift = None
     if logits.size and logits.ndim and logits.spec.splits[-1]:
         with no_grad():
             shift = _largest(logits)
     total, picked, counted, _ = cross_entropy_op(logits, labels, shift, ignore_index=ignore_index)
-    losses = log(total) - picked
+    return reduced_loss(total, picked, counted, reduction)
+
+
+def check_reduction(reduction: str) -> None:
+    if reduction not in REDUCTIONS:
+        raise ValueError(f"reduction: got {reduction!r}, wanted one of {REDUCTIONS}")
+
+
+def reduced_loss(total: Tensor, picked: Tensor, counted: Tensor, reduction: str) -> Tensor:
+    losses = _row_losses(total, picked)
     if reduction == "none":
         return losses
-    return losses.sum() if reduction == "sum" else losses.sum() / (relu(counted.sum() - 1) + 1)
+    return losses.sum() if reduction == "sum" else _mean_loss(losses.sum(), counted.sum())
 
 
 def _largest(logits: Tensor) -> Tensor:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from toolkit.sharding import Spec, einsum_rule
 from toolkit.sharding.notation import Notation
+from toolkit.sharding.rules import EinsumRule, RuleResult, Shapes, Specs
 
 PER_SHARD = "per_shard"
 Groups = int | str
@@ -38,12 +41,23 @@ def token_shards(spec: Spec) -> int:
 
 @einsum_rule
 def combine(y: Spec, combine_weights: Spec, scatter_index: Spec, *, groups: Groups = 1) -> Notation:
-    return grouped("Y,sk,ks->sh", combine_weights.shape[0], groups, y.ndim == 3, order=(1, 2, 0))
+    """A partial buffer stays partial, so that the tokens are reduced and not their k rows each."""
+    return grouped("Y,sk,ks->sh", combine_weights.shape[0], groups, y.ndim == 3, order=(1, 2, 0), linear=(0,))
 
 
-@einsum_rule
-def combine_grad(
+def _describe_grad(
     y: Spec, combine_weights: Spec, scatter_index: Spec, out_grad: Spec, *, groups: Groups = 1
 ) -> Notation:
-    """A weight's gradient is a sum over the width, so it is partial where that is split."""
-    return grouped("Y,sk,ks,sh->Y,sk", combine_weights.shape[0], groups, y.ndim == 3, order=(1, 2, 0, 3))
+    """A weight's gradient is a sum over the width, so it is partial where that is split, and where y is partial."""
+    return grouped("Y,sk,ks,sh->Y,sk", combine_weights.shape[0], groups, y.ndim == 3, order=(1, 2, 0, 3), linear=(0,))
+
+
+class _CombineGradRule(EinsumRule):
+    def place(self, inputs: Specs, output_shapes: Shapes, attrs: Mapping[str, Any]) -> RuleResult:
+        """y's gradient does not depend on y, so it is never partial."""
+        placed = super().place(inputs, output_shapes, attrs)
+        y_grad, weights_grad = placed.outputs
+        return dataclasses.replace(placed, outputs=(y_grad and y_grad.reduced(), weights_grad))
+
+
+combine_grad = _CombineGradRule(_describe_grad)

@@ -116,7 +116,7 @@ def read_offsets(expert_offset, starts, tiles):
 
 
 @functools.cache
-def _spread_kernel(width: int) -> Any:
+def spread_kernel(width: int) -> Any:
     @cuda.jit
     def spread_tokens(y, x, rows):
         """One thread per vector of x, which it reads once and writes to each of its token's rows."""
@@ -166,7 +166,7 @@ def forward(ctx: Context, *arrays: DeviceArray, k: int, capacity: int, use_pad: 
 
     width = vector_width(x.shape[1], x.dtype)
     zero_unused(ctx, y, used)
-    ctx.launch(_spread_kernel(width), blocks_for(x.size // width), THREADS, y, x, rows)
+    ctx.launch(spread_kernel(width), blocks_for(x.size // width), THREADS, y, x, rows)
 
 
 def backward(ctx: Context, *arrays: DeviceArray, **attrs: Any) -> None:

@@ -40,4 +40,5 @@ def dispatch_grad(
     groups: Groups = 1,
     **attrs: Any,
 ) -> Notation:
-    return grouped("sk,ks,sk,Y,sk->sh,se", combine_weights.shape[0], groups, use_pad, unsummed="h")
+    """Partial gradients stay partial, so that the tokens' are reduced and not the buffer's."""
+    return grouped("sk,ks,sk,Y,sk->sh,se", combine_weights.shape[0], groups, use_pad, unsummed="h", linear=(3, 4))

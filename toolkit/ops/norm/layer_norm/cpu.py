@@ -6,8 +6,8 @@ from typing import Any
 from toolkit.core.context import Context
 from toolkit.core.widen import in_float32
 from toolkit.devices.arrays import flat
-from toolkit.ops.norm.layer_norm import cpu_steps as steps
-from toolkit.ops.norm.layer_norm.cpu_steps import cleared_sums, inverse_deviation, normalise, normalise_backward
+from toolkit.ops.norm import cpu_rows as steps
+from toolkit.ops.norm.cpu_rows import cleared_sums, inverse_deviation, normalise, normalise_backward
 from toolkit.simd import vectors as simd
 from toolkit.simd.jit import kernel
 from toolkit.simd.rows import is_streamed

@@ -12,8 +12,8 @@ from toolkit.core.widen import in_float32
 from toolkit.devices.arrays import flat
 from toolkit.ops.dropout.cpu import BITS_PER_DRAW, global_row
 from toolkit.ops.dropout.rows import global_rows
-from toolkit.ops.norm.layer_norm import cpu_steps as steps
-from toolkit.ops.norm.layer_norm.cpu_steps import add_to, cleared_sums, inverse_deviation, normalise, normalise_backward
+from toolkit.ops.norm import cpu_rows as steps
+from toolkit.ops.norm.cpu_rows import add_to, cleared_sums, inverse_deviation, normalise, normalise_backward
 from toolkit.philox import threshold
 from toolkit.simd import vectors as simd
 from toolkit.simd.jit import inline, kernel

@@ -1,4 +1,4 @@
-"""The steps of a layer norm on one row. The layer norm and residual kernels are made of them.
+"""The steps of a norm on one row. The norm and residual kernels are made of them.
 
 Arrays are flat, and the row starts at `first`. Throughout, rstd = 1 / sqrt(variance + epsilon),
 normal = (x - mean) * rstd, and weighted = out_grad * scale. Every pass over a row prefetches a share of a later one,
@@ -32,7 +32,7 @@ def _term(values, origin, offset, squared):
 
 
 @inline
-def _mean_of_terms(x, first, columns, origin, offset, squared):
+def mean_of_terms(x, first, columns, origin, offset, squared):
     """Four sums run side by side, so that an addition need not wait for the one before."""
     step = simd.lanes(x)
     sum0 = sum1 = sum2 = sum3 = simd.full(x, 0)
@@ -56,8 +56,8 @@ def normalise(out, x, first, scale, bias, epsilon, streams):
     columns = scale.size
     # Measured from the row's first element, a large mean costs no precision, and a constant row is exactly zero.
     origin = x[first]
-    offset = _mean_of_terms(x, first, columns, origin, origin, False)
-    variance = _mean_of_terms(x, first, columns, origin, offset, True)
+    offset = mean_of_terms(x, first, columns, origin, origin, False)
+    variance = mean_of_terms(x, first, columns, origin, offset, True)
     rstd = inverse_deviation(variance, epsilon)
     mean, plain_total = origin + offset, simd.full(x, 0)
     for column in range(0, columns, simd.lanes(x)):
@@ -132,3 +132,8 @@ def finish_sums(ctx: Context, task_sums: Any, *grads: np.ndarray | None) -> None
     for sums, grad in zip(task_sums, grads, strict=True):
         if grad is not None:
             reduce(ctx, sums, grad, axes=(0,))
+
+
+def or_empty(given: np.ndarray | None, model: np.ndarray) -> np.ndarray:
+    """A flat array, which is empty if it is absent, so that one compiled kernel serves both cases."""
+    return np.empty(0, model.dtype) if given is None else given

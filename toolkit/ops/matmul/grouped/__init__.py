@@ -1,0 +1,1 @@
+"""A matrix product in which each run of rows has a matrix of its own."""

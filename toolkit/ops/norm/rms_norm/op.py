@@ -1,0 +1,71 @@
+from __future__ import annotations
+
+from typing import Any
+
+from toolkit.core.arguments import check_given
+from toolkit.core.call import Call
+from toolkit.core.op import Op, TensorType, launchers
+from toolkit.core.tensor import Tensor
+from toolkit.ops.norm.layer_norm.op import Optional, check_types, statistics_type
+from toolkit.sharding import einsum_rule
+
+
+def _infer(x: TensorType, residual: Optional, scale: Optional, *, epsilon: float = 1e-6) -> tuple[Optional, ...]:
+    statistics_type(x, epsilon, scale=scale)
+    check_types(x, residual=residual or x)
+    return x, residual
+
+
+def _infer_grad(
+    x: TensorType, scale: Optional, out_grad: TensorType, summed_grad: Optional, **attrs: Any
+) -> tuple[Optional, ...]:
+    _infer(x, None, scale, **attrs)
+    check_types(x, out_grad=out_grad, summed_grad=summed_grad or x)
+    return x, scale
+
+
+def _backward(call: Call, out_grad: Tensor | None, summed_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    if out_grad is None:
+        return summed_grad, summed_grad, None
+    normalised = call.x if call.type("residual") is None else call.summed
+    x_grad, scale_grad = rms_norm_grad_op(normalised, call.scale, out_grad, summed_grad, **call.attrs)
+    return x_grad, x_grad, scale_grad
+
+
+class _RmsNorm(Op):
+    def saved_for(self, inputs: Any) -> tuple[str, ...]:
+        return ("x" if inputs[1] is None else "summed", "scale")
+
+
+rms_norm_grad_op = Op(
+    "rms_norm_grad",
+    inputs=("x", "scale", "out_grad", "summed_grad"),
+    outputs=("x_grad", "scale_grad"),
+    infer=_infer_grad,
+    rule=einsum_rule("...1,1,...1,...1->...1,1"),
+    flops=lambda x, *others, **attrs: 11 * x.size,
+    **launchers(__name__, "backward"),
+)
+rms_norm_op = _RmsNorm(
+    "rms_norm",
+    inputs=("x", "residual", "scale"),
+    outputs=("out", "summed"),
+    infer=_infer,
+    rule=einsum_rule("...1,...1,1->...1,...1"),
+    saves=("x", "summed", "scale"),
+    backward=_backward,
+    grad=rms_norm_grad_op,
+    flops=lambda x, *others, **attrs: 4 * x.size,
+    **launchers(__name__, "forward"),
+)
+
+
+def rms_norm(x: Any, scale: Any = None, epsilon: float = 1e-6) -> Tensor:
+    """x / sqrt(mean(x^2) + epsilon) * scale, along the last axis. For 16-bit x, `scale` may be float32."""
+    return rms_norm_op(x, None, scale, epsilon=epsilon)[0]
+
+
+def add_rms_norm(x: Any, residual: Any, scale: Any = None, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
+    """``(rms_norm(x + residual), x + residual)`` in one pass. Both results are differentiable."""
+    check_given(residual=residual)
+    return rms_norm_op(x, residual, scale, epsilon=epsilon)

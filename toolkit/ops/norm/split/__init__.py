@@ -1,0 +1,1 @@
+"""Norms whose normalised axis is split."""
