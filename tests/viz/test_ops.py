@@ -123,3 +123,15 @@ def test_a_large_vocabulary_can_be_read(devices):
 def test_bad_arguments_are_named(draw, message):
     with pytest.raises((TypeError, ValueError), match=message):
         draw()
+
+
+def test_a_dropless_routing_and_its_traffic():
+    mesh = tk.Mesh({"ep": 2})
+    layer = tk.parallelize(tk.nn.MoE(4, 4, 4, capacity_factor=None, device="cpu"), mesh, expert="ep")
+    with tk.ledger() as log:
+        routing = layer(tk.randn(12, 4, device="cpu"), return_routing=True)[1]
+    entry = next(each for each in log.entries if each.uneven_bytes)
+    (_, to_second), (to_first, _) = entry.uneven_bytes
+    assert {f"{to_second} B", f"{to_first} B"} <= {text.get_text() for text in tk.viz.traffic(entry).axes[0].texts}
+    assert sum(bar.get_height() for bar in tk.viz.expert_load(routing).axes[0].patches) == 24
+    assert tk.viz.dispatch(routing).axes

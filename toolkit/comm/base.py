@@ -12,6 +12,7 @@ import numpy as np
 from toolkit.devices.arrays import Array, Window, window
 from toolkit.devices.base import Device
 from toolkit.sharding import Mesh, Partial, Spec
+from toolkit.sharding.exchange import Exchange
 from toolkit.sharding.reshard import Step
 
 
@@ -74,6 +75,14 @@ class Communicator(ABC):
     def check_now(self, device: Device) -> None:
         """After an op that can report a bad value: if one rank's kernel did, every rank raises."""
         device.check_now()
+
+    def agree(self, doing: str, device: Device) -> None:
+        """Wait for the device, and check that every rank is about to do the same."""
+        device.synchronize()
+
+    @abstractmethod
+    def exchange_rows(self, route: Exchange, device: Device, held: dict[int, Array], counts: np.ndarray) -> list[Array]:
+        """An uneven all-to-all. Rows that nothing fills are zeros."""
 
     @abstractmethod
     def exchange(self, step: Step, device: Device, held: dict[int, Array], dtype: np.dtype) -> list[Array]:

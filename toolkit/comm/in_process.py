@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from toolkit.comm.base import Communicator, overlap
-from toolkit.devices.arrays import Array, Window
+from toolkit.devices.arrays import Array, Window, window
 from toolkit.devices.base import Device
 from toolkit.dtypes import HALVES, float32
 from toolkit.sharding import Mesh, Partial
+from toolkit.sharding.exchange import Exchange
 from toolkit.sharding.reshard import Step
 
 
@@ -33,6 +34,19 @@ class InProcess(Communicator):
             return joined
 
         return self.each_distinct(target, receive)
+
+    def exchange_rows(self, route: Exchange, device: Device, held: dict[int, Array], counts: np.ndarray) -> list[Array]:
+        def rows_of(array: Array, first: int, count: int) -> Window:
+            return window(array.reshape(-1), (first * array.shape[-1],), (count * array.shape[-1],))
+
+        def receive(rank: int) -> Array:
+            joined = device.zeros(route.target.region(rank)[1], held[rank].dtype)
+            for sender in self.mesh.group(rank, route.dim):
+                for source_row, target_row, rows in route.runs(counts, sender, rank):
+                    device.copy(rows_of(joined, target_row, rows), rows_of(held[sender], source_row, rows))
+            return joined
+
+        return self.each_distinct(route.target, receive)
 
 
 def _reduced(device: Device, parts: Sequence[Window], reduce: str, dtype: np.dtype) -> Array:

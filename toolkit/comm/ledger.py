@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+
+import numpy as np
 
 from toolkit.display import Displayable
 from toolkit.sharding import Spec
+from toolkit.sharding.exchange import Exchange
 from toolkit.sharding.reshard import Step
 
 
@@ -36,6 +39,8 @@ class Entry:
     reason: str
     source: Spec
     target: Spec
+    uneven_bytes: tuple[tuple[int, ...], ...] | None = field(default=None, repr=False)
+    """Where the sizes are data: from each rank to each member of its group along the axis, itself included."""
 
     @property
     def bytes_per_device(self) -> int:
@@ -96,12 +101,20 @@ def ledger() -> Iterator[Ledger]:
         _open_ledgers.reset(token)
 
 
-def entry_for(step: Step, total_bytes: int, cause: Cause) -> Entry:
+def entry_for(step: Step | Exchange, total_bytes: int, cause: Cause) -> Entry:
     axis = step.source.mesh.axis_names[step.dim]
     return Entry(cause.op, cause.phase, step.kind, axis, total_bytes, cause.reason, step.source, step.target)
 
 
-def record(step: Step, total_bytes: int, cause: Cause) -> None:
+def record(step: Step | Exchange, total_bytes: int, cause: Cause) -> None:
     if step.communicates:
         for log in _open_ledgers.get():
             log.entries.append(entry_for(step, total_bytes, cause))
+
+
+def record_uneven(step: Exchange, sent: np.ndarray, cause: Cause) -> None:
+    """`sent` is as `Entry.uneven_bytes`."""
+    for log in _open_ledgers.get():
+        kept = np.trace(sent.reshape(*step.source.mesh.shape, -1), axis1=step.dim, axis2=-1).sum()
+        entry = entry_for(step, int(sent.sum() - kept), cause)
+        log.entries.append(replace(entry, uneven_bytes=tuple(map(tuple, sent.tolist()))))

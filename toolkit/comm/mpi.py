@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -14,6 +15,7 @@ from toolkit.devices.arrays import Array
 from toolkit.devices.base import Device
 from toolkit.dtypes import HALVES, INDICES, float32, float64
 from toolkit.sharding import Mesh
+from toolkit.sharding.exchange import Exchange
 from toolkit.sharding.reshard import Step
 
 
@@ -34,6 +36,28 @@ class Mpi(Communicator):
     def share(self, doing: str, values: list[Any]) -> list[Any]:
         return self.job.share(doing, values[0])
 
+    def agree(self, doing: str, device: Device) -> None:
+        self.job.agree(doing, device.synchronize)
+
+    def _group(self, dim: int) -> Any:
+        if dim not in self._along:
+            self._along[dim] = self.job.world.Split(color=self.mesh.group(self.job.rank, dim)[0], key=self.job.rank)
+        return self._along[dim]
+
+    def exchange_rows(self, route: Exchange, device: Device, held: dict[int, Array], counts: np.ndarray) -> list[Array]:
+        rank, members = self.job.rank, self.mesh.group(self.job.rank, route.dim)
+        own = held[rank] if isinstance(held[rank], np.ndarray) else device.download(held[rank])
+        received = np.zeros(route.target.region(rank)[1], own.dtype)
+        sources, targets = (each.reshape(each.shape[-2:]) for each in (own, received))
+        outgoing = [[sources[row : row + n] for row, _, n in route.runs(counts, rank, member)] for member in members]
+        incoming = [[targets[row : row + n] for _, row, n in route.runs(counts, member, rank)] for member in members]
+        sizes = [[sum(part.size for part in parts) for parts in side] for side in (outgoing, incoming)]
+        arrived = np.empty(sum(sizes[1]), own.dtype)
+        leaving = _packed([sources[:0], *itertools.chain(*outgoing)])
+        self._group(route.dim).Alltoallv([_bits(leaving), sizes[0]], [_bits(arrived), sizes[1]])
+        _unpack(arrived, list(itertools.chain(*incoming)))
+        return [device.from_host(received)]
+
     def exchange(self, step: Step, device: Device, held: dict[int, Array], dtype: np.dtype) -> list[Array]:
         piece = held[self.job.rank]
         result = device.empty(step.target.region(self.job.rank)[1], dtype)
@@ -42,11 +66,9 @@ class Mpi(Communicator):
 
     def _exchange_into(self, step: Step, device: Device, piece: Array, result: Array) -> None:
         doing = f"{step.kind} of {piece.dtype} {step.source} to {result.dtype} {step.target} on {self.mesh}"
-        self.job.agree(doing, device.synchronize)
+        self.agree(doing, device)
         rank, members = self.job.rank, self.mesh.group(self.job.rank, step.dim)
-        if step.dim not in self._along:
-            self._along[step.dim] = self.job.world.Split(color=members[0], key=rank)
-        group, on_host = self._along[step.dim], isinstance(piece, np.ndarray)
+        group, on_host = self._group(step.dim), isinstance(piece, np.ndarray)
         own = piece if on_host else device.download(piece)
         received = result if on_host else np.empty(result.shape, result.dtype)
         # Views of what goes to each member, and of where each member's part lands.
@@ -93,8 +115,12 @@ def _move(group: Any, step: Step, own: np.ndarray, outgoing: list[np.ndarray], i
         group.Allgatherv(_bits(own), [_bits(arrived), counts])
     else:
         group.Alltoallv([_bits(_packed(outgoing)), [part.size for part in outgoing]], [_bits(arrived), counts])
-    for part, flat in zip(incoming, np.split(arrived, np.cumsum(counts)[:-1]), strict=True):
-        part[...] = flat.reshape(part.shape)
+    _unpack(arrived, incoming)
+
+
+def _unpack(arrived: np.ndarray, parts: list[np.ndarray]) -> None:
+    for part, end in zip(parts, itertools.accumulate(part.size for part in parts), strict=True):
+        part[...] = arrived[end - part.size : end].reshape(part.shape)
 
 
 def _bits(array: np.ndarray) -> np.ndarray:

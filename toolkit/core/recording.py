@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from toolkit.core.call import Saved
     from toolkit.core.planning import Plan
     from toolkit.core.tensor import Tensor
+    from toolkit.sharding.exchange import Exchange
     from toolkit.sharding.reshard import Step
 
 
@@ -24,6 +25,8 @@ class Recorder(Protocol):
     def op(self, plan: Plan, inputs: Sequence[Any], attrs: dict[str, Any], outputs: Sequence[Any]) -> None: ...
 
     def reshard(self, step: Step, cause: Cause, source: Tensor, moved: Tensor) -> None: ...
+
+    def exchange(self, route: Exchange, cause: Cause, rows: Tensor, counts: Tensor, moved: Tensor) -> None: ...
 
     def call(self, name: str, function: Callable[..., Tensor], inputs: Sequence[Tensor], result: Tensor) -> Tensor:
         """Note that ``function(*inputs)`` gives `result`, and return that."""

@@ -5,23 +5,30 @@ from collections.abc import Callable as _Callable
 from toolkit.nn.clipping import clip_grad_norm_
 from toolkit.nn.containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
 from toolkit.nn.fused_attention import FusedAttention
-from toolkit.nn.layers import Dropout, Embedding, LayerNorm, Linear
+from toolkit.nn.kv_cache import KVCache
+from toolkit.nn.layers import Dropout, Embedding, LayerNorm, Linear, RMSNorm
+from toolkit.nn.mlp import MLP
 from toolkit.nn.module import Module
 from toolkit.nn.moe import MoE, Routing
 from toolkit.nn.optimizers import SGD, Adam, AdamW
 from toolkit.nn.parameter import Parameter
+from toolkit.nn.routers import Choice, ExpertChoice, TopK
 from toolkit.nn.transformer import Transformer, TransformerConfig
 
 load_gpt2: _Callable[..., Transformer]
-"""The public name of `toolkit.models.gpt2.load_gpt2`, which lies above the plans. `toolkit` binds it."""
+"""The public name of `toolkit.models.gpt2_transformer.load_gpt2`, which lies above the plans. `toolkit` binds it."""
 
 __all__ = [
+    "MLP",
     "SGD",
     "Adam",
     "AdamW",
+    "Choice",
     "Dropout",
     "Embedding",
+    "ExpertChoice",
     "FusedAttention",
+    "KVCache",
     "LayerNorm",
     "Linear",
     "MoE",
@@ -31,8 +38,10 @@ __all__ = [
     "Parameter",
     "ParameterDict",
     "ParameterList",
+    "RMSNorm",
     "Routing",
     "Sequential",
+    "TopK",
     "Transformer",
     "TransformerConfig",
     "clip_grad_norm_",

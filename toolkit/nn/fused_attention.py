@@ -16,6 +16,8 @@ class FusedAttention(Module):
     The norm comes first if `normalize_before`, and last otherwise. As in Paddle, both dropout rates default to 0.5.
     """
 
+    _tensor_axes = (("qkv_weight", 1), ("qkv_bias", 1), ("out_linear_weight", 0))
+
     def __init__(
         self,
         embed_dim: int,

@@ -17,11 +17,17 @@ class Linear(Module):
     """``x @ weight.T + bias``, with `weight` [out_features, in_features]."""
 
     def __init__(
-        self, in_features: int, out_features: int, bias: bool = True, dtype: Any = None, device: str | None = None
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        dtype: Any = None,
+        device: str | None = None,
+        std: float | None = None,
     ) -> None:
         check_sizes(in_features=in_features, out_features=out_features)
         make = Initializer(dtype, device)
-        self.weight = make.normal(out_features, in_features, std=(3 * in_features) ** -0.5)
+        self.weight = make.normal(out_features, in_features, std=std or (3 * in_features) ** -0.5)
         self.bias = make.constant(out_features) if bias else None
 
     def forward(self, x: Any) -> Tensor:
@@ -49,6 +55,27 @@ class LayerNorm(Module):
         if x.shape[first_axis:] != self.normalized_shape:
             raise ValueError(f"x: got shape {x.shape}, wanted one that ends in {self.normalized_shape}")
         return ops.layer_norm(x, self._used("weight"), self._used("bias"), self.eps, first_axis)
+
+
+class RMSNorm(Module):
+    """Divides by the root mean square along the last axis, and multiplies by `weight`."""
+
+    def __init__(self, normalized_shape: int, eps: float = 1e-6, dtype: Any = None, device: str | None = None) -> None:
+        sizes = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
+        if len(sizes) != 1:
+            raise ValueError(f"normalized_shape: got {normalized_shape}, wanted the size of the last axis alone")
+        check_sizes(normalized_shape=sizes[0])
+        self.eps = check_number("eps", eps, least=0)
+        self.weight = Initializer(dtype, device).constant(sizes[0], value=1)
+
+    def forward(self, x: Any, residual: Any = None) -> Any:
+        """With a `residual`, the pair of `tk.ops.add_rms_norm`."""
+        x = on_device_of(self.weight, x)
+        if x.shape[-1:] != self.weight.shape:
+            raise ValueError(f"x: got shape {x.shape}, wanted one that ends in {self.weight.shape}")
+        if residual is None:
+            return ops.rms_norm(x, self._used("weight"), self.eps)
+        return ops.add_rms_norm(x, residual, self._used("weight"), self.eps)
 
 
 class Embedding(Module):

@@ -65,6 +65,7 @@ class Module:
     _saves: Mapping[str, bool] = {}  # whether an attribute is state, where its value does not tell
     _transient: tuple[str, ...] = ()  # the buffers that are not persistent
     _hooks: tuple[Hook, ...] = ()
+    _tensor_axes: tuple[tuple[str, int], ...] = ()  # the parameters that tensor parallelism splits, each with its axis
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._hooks:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -61,23 +62,42 @@ def load(path: str | os.PathLike[str], device: str | None = None) -> dict[str, T
     return {key: tensor(host_values(array, name=key), device=name) for key, array in read_arrays(path).items()}
 
 
+class Located(NamedTuple):
+    """A stored tensor that has not been read."""
+
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+
+    def read(self) -> np.ndarray:
+        """The file is mapped for this one tensor, so the pages of earlier ones do not pile up."""
+        with _opened(self.path) as file:
+            return file.get_tensor(self.name)
+
+
 def read_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    files = dict.fromkeys(each.path for each in locate_tensors(path).values())
+    return {name: array for file in files for name, array in read_file(file)[0].items()}
+
+
+def locate_tensors(path: str | os.PathLike[str]) -> dict[str, Located]:
+    """Those of a file, an index of files, or a model's folder."""
     path = Path(path)
     if path.is_dir():
         path = next((path / name for name in WEIGHT_FILES if (path / name).is_file()), path)
     if path.suffix != ".json":
-        return read_file(path)[0]
-    arrays: dict[str, np.ndarray] = {}
+        return _read_header(path)
+    located: dict[str, Located] = {}
     for file, names in read_index(path).items():
         if not (path.parent / file).is_file():
             raise FileNotFoundError(f"path: {path} lists {file}, which is not in its folder")
-        found = read_file(path.parent / file)[0]
+        found = _read_header(path.parent / file)
         if absent := sorted(names - found.keys()):
             raise ValueError(f"path: {path} puts {some(absent)} in {file}, which lacks them")
         if unlisted := sorted(found.keys() - names):
             raise ValueError(f"path: {file} has {some(unlisted)}, which {path} does not put there")
-        arrays |= found
-    return arrays
+        located |= found
+    return located
 
 
 def read_index(path: Path) -> dict[str, set[str]]:
@@ -102,20 +122,32 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_file(path: str | os.PathLike[str]) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """The arrays and the metadata of one safetensors file."""
+    names = _read_header(Path(path))
+    with _opened(Path(path)) as file:
+        return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+
+
+def _read_header(path: Path) -> dict[str, Located]:
+    with _opened(path) as file:
+        version = (file.metadata() or {}).get(FORMAT_KEY, "1")
+        if version not in map(str, range(1, FORMAT_VERSION + 1)):
+            raise ValueError(
+                f"path: {path} has format version {version}, wanted at most {FORMAT_VERSION}; upgrade the toolkit"
+            )
+        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  (it is no dict)
+        for name, each in slices.items():
+            if (dtype := each.get_dtype()) not in _READABLE_DTYPES:
+                raise TypeError(f"path: {name} in {path} is {dtype}, wanted one of {', '.join(_READABLE_DTYPES)}")
+        return {name: Located(path, name, tuple(each.get_shape())) for name, each in slices.items()}
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     if tracing := recorder.get():
         tracing.cannot_watch("a file")
-    Path(path).open("rb").close()  # for Python's own words on a missing file or a folder
+    path.open("rb").close()  # for Python's own words on a missing file or a folder
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
-            metadata, names = file.metadata() or {}, file.keys()
-            version = metadata.get(FORMAT_KEY, "1")
-            if version not in map(str, range(1, FORMAT_VERSION + 1)):
-                raise ValueError(
-                    f"path: {path} has format version {version}, wanted at most {FORMAT_VERSION}; upgrade the toolkit"
-                )
-            for name in names:
-                if (dtype := file.get_slice(name).get_dtype()) not in _READABLE_DTYPES:
-                    raise TypeError(f"path: {name} in {path} is {dtype}, wanted one of {', '.join(_READABLE_DTYPES)}")
-            return {name: file.get_tensor(name) for name in names}, metadata
+            yield file
     except safetensors.SafetensorError as error:
         raise ValueError(f"path: {path} is truncated, damaged or not a safetensors file ({error})") from error

@@ -9,10 +9,11 @@ import numpy as np
 
 from toolkit import ops
 from toolkit.core.arguments import check_integer, check_number, check_shape
-from toolkit.core.tape import no_grad
 from toolkit.core.tensor import Tensor
 from toolkit.nn.initial import Initializer, check_sizes
+from toolkit.nn.language_model import LanguageModel, choose_tokens, evaluation_of, prompt_of
 from toolkit.nn.layers import Embedding, LayerNorm, Linear
+from toolkit.nn.mlp import MLP
 from toolkit.nn.module import Module, on_device_of
 from toolkit.nn.moe import MoE, Routing
 from toolkit.ops.attention.op import packed_attention
@@ -35,7 +36,7 @@ class TransformerConfig:
     experts: int = 0
     """0 gives plain feed-forward layers; otherwise this and the next three go to `MoE`."""
     k: int = 2
-    capacity_factor: float = 1.25
+    capacity_factor: float | None = 1.25
     groups: int | str = 1
     aux_loss_weight: float = 0.01
     dropout: float = 0.0
@@ -63,6 +64,8 @@ class TransformerConfig:
 class SelfAttention(Module):
     """Causal attention. The weights keep heads as an axis of their own, so that a mesh can split it."""
 
+    _tensor_axes = (("qkv_weight", 2), ("qkv_bias", 1), ("out_weight", 0))
+
     def __init__(self, config: TransformerConfig, dtype: Any, device: str | None) -> None:
         width, heads, make = config.width, config.heads, Initializer(dtype, device)
         self.dropout = config.dropout
@@ -85,13 +88,9 @@ class SelfAttention(Module):
         return self._placed("output", contract(mixed, self._used("out_weight"), self._used("out_bias"), inner_axes=2))
 
 
-class FeedForward(Module):
+class FeedForward(MLP):
     def __init__(self, config: TransformerConfig, dtype: Any, device: str | None) -> None:
-        self.up = Linear(config.width, config.inner_width, dtype=dtype, device=device)
-        self.down = Linear(config.inner_width, config.width, dtype=dtype, device=device)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._placed("output", self.down(ops.gelu(self.up(self._placed("input", x)), "tanh")))
+        super().__init__(config.width, config.inner_width, dtype=dtype, device=device)
 
 
 class Block(Module):
@@ -120,7 +119,7 @@ class Block(Module):
         return x + ops.dropout(update, self.dropout, self.training)
 
 
-class Transformer(Module):
+class Transformer(LanguageModel):
     """Maps token ids [batch, length] to logits [batch, length, vocabulary]."""
 
     def __init__(self, config: TransformerConfig, dtype: Any = None, device: str | None = None) -> None:
@@ -152,7 +151,8 @@ class Transformer(Module):
         else:  # a sharded table is gathered once, though it is used twice
             table = self.tokens._used("weight")
             rows = ops.embedding(ids, table, self.tokens.padding_idx, self.tokens.sparse)
-        x = self._placed("embedded", rows) + self._used("positions")[start:stop]
+        positions = self._used("positions")
+        x = self._placed("embedded", rows) + (positions if ids.shape[1] == len(positions) else positions[start:stop])
         x = ops.dropout(x, self.config.dropout, self.training)
         for block in self.blocks:
             x = (recompute(block) if self.config.recompute else block)(x, cache, routings)
@@ -179,24 +179,17 @@ class Transformer(Module):
 
         It runs in evaluation mode through the key-value cache. At the end of the context, it keeps the later half.
         """
-        tokens = np.asarray(ids)
-        if tokens.ndim != 2 or not tokens.shape[1]:
-            raise ValueError(f"ids: got shape {tokens.shape}, wanted [batch, length] with at least one token")
-        check_number("temperature", temperature, least=0)
-        generator, context = np.random.default_rng(seed), self.config.context
+        tokens, generator, context = (
+            prompt_of(ids, count, temperature),
+            np.random.default_rng(seed),
+            self.config.context,
+        )
         cache: dict[Any, Any] = {}
-        fresh, modes = tokens[:, -context:], [(module, module.training) for _, module in self.named_modules()]
-        try:
-            self.eval()
-            for _ in range(check_integer("count", count, least=0)):
+        fresh = tokens[:, -context:]
+        with evaluation_of(self)():
+            for _ in range(count):
                 if cache.get("length") == context:
                     cache, fresh = {}, tokens[:, -max(context // 2, 1) :]
-                with no_grad():
-                    scores = self(fresh, cache)[:, -1].numpy().astype(np.float64)
-                # The largest of the scores plus Gumbel noise is a draw from their softmax.
-                fresh = np.argmax(scores + temperature * generator.gumbel(size=scores.shape), axis=1, keepdims=True)
+                fresh = choose_tokens(self(fresh, cache)[:, -1].numpy(), temperature, generator)
                 tokens = np.concatenate([tokens, fresh], axis=1)
-        finally:
-            for module, mode in modes:
-                module.training = mode
         return tokens

@@ -5,30 +5,20 @@ Rules merge what they are given; the explicit reshards here decide the conflicts
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from toolkit.core.creation import shard
 from toolkit.core.tensor import Tensor
-from toolkit.nn.fused_attention import FusedAttention
+from toolkit.nn.language_model import LanguageModel
 from toolkit.nn.layers import Embedding
 from toolkit.nn.module import Module
 from toolkit.nn.moe import MoE
-from toolkit.nn.transformer import FeedForward, SelfAttention, Transformer
 from toolkit.sharding import Mesh, Replicate, Shard
 from toolkit.sharding.placements import Placement
 
 Model = TypeVar("Model", bound=Module)
 Choice = dict[int, Placement]
-
-# The axis that tensor parallelism splits: heads or hidden units, so that each pair of products needs one reduction.
-_TENSOR_AXES = {
-    SelfAttention: {"qkv_weight": 2, "qkv_bias": 1, "out_weight": 0},
-    FusedAttention: {"qkv_weight": 1, "qkv_bias": 1, "out_linear_weight": 0},
-    FeedForward: {"up.weight": 0, "up.bias": 0, "down.weight": 1},
-    MoE: {"up_weight": 2, "up_bias": 1, "down_weight": 1},
-}
-_EXPERT_PARAMETERS = ("up_weight", "up_bias", "down_weight", "down_bias")
 
 
 def parallelize(
@@ -45,7 +35,7 @@ def parallelize(
     """Spread a model over a mesh, in place. Each strategy names the mesh axis that it uses; make the optimizer after.
 
     data
-        Splits the batch of a `Transformer`. For another model, shard its input yourself.
+        Splits the batch of a `Transformer` or a `models.Decoder`. For another model, shard its input yourself.
     tensor
         Splits attention heads and hidden units, as Megatron does.
     sequence
@@ -64,10 +54,11 @@ def parallelize(
     layout = _Layout(
         mesh, [data] if isinstance(data, str) else data, tensor, sequence, expert, vocabulary, sharded_parameters
     )
-    _check_layers(model, "tensor", tensor, *_TENSOR_AXES)
-    _check_layers(model, "expert", expert, MoE)
-    _check_layers(model, "vocabulary", vocabulary, Embedding)
-    for _, module in model.named_modules():
+    layers = [module for _, module in model.named_modules()]
+    _check_layers("tensor", tensor, "attention, feed-forward or MoE", (each._tensor_axes for each in layers))
+    _check_layers("expert", expert, "MoE", (isinstance(each, MoE) for each in layers))
+    _check_layers("vocabulary", vocabulary, "Embedding", (isinstance(each, Embedding) for each in layers))
+    for module in layers:
         module._constraints = {}
         layout.split_parameters(module)
         layout.constrain_activations(module)
@@ -76,15 +67,10 @@ def parallelize(
     return model._replace_tensors(lambda value: shard(value, mesh, layout.placements(value)))
 
 
-def _tensor_axes(module: Module) -> dict[str, int]:
-    return next((axes for kind, axes in _TENSOR_AXES.items() if isinstance(module, kind)), {})
-
-
-def _check_layers(model: Module, argument: str, axis: str | None, *kinds: type) -> None:
+def _check_layers(argument: str, axis: str | None, kinds: str, can_be_split: Iterable[object]) -> None:
     """A strategy that splits nothing would only repeat the work on every device."""
-    if axis is not None and not any(isinstance(module, kinds) for _, module in model.named_modules()):
-        layers = " or ".join(kind.__name__ for kind in kinds)
-        raise ValueError(f"{argument}: got {axis!r}, but the model has no {layers} layer to split")
+    if axis is not None and not any(can_be_split):
+        raise ValueError(f"{argument}: got {axis!r}, but the model has no {kinds} layer to split")
 
 
 class _Layout:
@@ -121,12 +107,13 @@ class _Layout:
             self.splits.setdefault(id(value), {}).update(dict.fromkeys(dims, Shard(axis)))
 
     def split_parameters(self, module: Module) -> None:
-        for name, axis in _tensor_axes(module).items():
-            self._split(module.state_dict().get(name), self.tensor, axis)
+        state = module.state_dict() if module._tensor_axes else {}
+        for name, axis in module._tensor_axes:
+            self._split(state.get(name), self.tensor, axis)
         if isinstance(module, MoE):
-            for name in _EXPERT_PARAMETERS:
+            for name in module._expert_parameters:
                 self._split(getattr(module, name), self.expert, 0)
-        table = module if isinstance(module, Embedding) else module.head if isinstance(module, Transformer) else None
+        table = module if isinstance(module, Embedding) else module.head if isinstance(module, LanguageModel) else None
         self._split(table.weight if table else None, self.vocabulary, 0)
 
     def store_in_slices(self, module: Module, name: str, value: Tensor) -> None:
@@ -139,15 +126,15 @@ class _Layout:
             self._constrain(module, name, self.storage, Replicate(), "a sharded parameter is gathered for use")
 
     def constrain_activations(self, module: Module) -> None:
-        if isinstance(module, Transformer):
+        if isinstance(module, LanguageModel):
             self._constrain(module, "ids", self.batch, Shard(0), "the batch is split")
             stream: Choice = {**dict.fromkeys(self.vocabulary, Replicate()), **dict.fromkeys(self.batch, Shard(0))}
             stream.update(dict.fromkeys(self.tensor if self.sequence else (), Shard(1)))
             reason = "each id's row comes from the device that holds it" if self.vocabulary else "the sequence is split"
             module._constrain("embedded", self.mesh, stream, reason)
         if self.sequence:
-            entries, exits = (["input"], ["output"]) if _tensor_axes(module) else ([], [])
-            entries += ["final"] * isinstance(module, Transformer)
+            entries, exits = (["input"], ["output"]) if module._tensor_axes else ([], [])
+            entries += ["final"] * isinstance(module, LanguageModel)
             for point in entries:
                 self._constrain(module, point, self.tensor, Replicate(), "the layer needs the whole sequence")
             for point in exits:

@@ -144,12 +144,13 @@ class _Completion:
         if isinstance(step.origin, Op):
             inputs, outputs = self._ask(step)
             self._add_splits((*step.inputs, *step.outputs), (*inputs, *outputs))
-        elif step.inputs:
+        elif len(step.inputs) == 1:
             self._add_splits(step.outputs, self._current(step.inputs))
 
     def _reverse(self, step: Step) -> None:
         if not isinstance(step.origin, Op):
-            self._add_splits(step.inputs, self._current(step.outputs) if step.inputs else ())
+            if len(step.inputs) == 1:
+                self._add_splits(step.inputs, self._current(step.outputs))
         elif isinstance(step.origin.rule, EinsumRule) and step.outputs:
             # A mesh axis on which the op already splits its work is left as it is.
             placed = filter(None, self._ask(step).inputs)

@@ -13,11 +13,13 @@ from typing import Any
 from toolkit.comm import communicator, ledger
 from toolkit.core.arguments import check_integer
 from toolkit.core.creation import from_pieces
+from toolkit.core.exchange import send_rows
 from toolkit.core.tensor import Tensor
 from toolkit.devices import get_device
 from toolkit.program.executor import Executor
 from toolkit.program.program import Program, Step, present
 from toolkit.program.scope import Scope
+from toolkit.sharding.exchange import Exchange
 
 
 class GraphState(enum.IntEnum):
@@ -85,7 +87,8 @@ class CapturedProgram:
         bound = {value.name: values[value.name] for value in (*program.parameters, *program.restored)}
         self._bound_names, self._bound_pieces = list(bound), [tensor._pieces for tensor in bound.values()]
         self._written = [name for name in (*self._inputs, *bound) if name in executor.written]
-        self._transfers = [step.transfer for step in program.collectives]
+        self._entries = {id(step): functools.partial(ledger.record, *step.transfer) for step in program.collectives}
+        """What puts each collective in the ledger."""
 
         # With versions of their own, so that a capture, in which nothing runs, counts as no write.
         fixed = self._inputs | {
@@ -102,7 +105,7 @@ class CapturedProgram:
 
     def _capture(self, executor: Executor, fixed: dict[str, Any]) -> Any:
         with self._device.capture() as graph:
-            executor.run(fixed, functools.partial(_capture_step, graph))
+            executor.run(fixed, functools.partial(_capture_step, graph, self._entries))
         return graph
 
     def is_bound_to(self, values: dict[str, Any]) -> bool:
@@ -116,19 +119,29 @@ class CapturedProgram:
             if name in self._inputs:
                 _copy(values[name], self._inputs[name]._pieces)
             values[name]._note_write()
-        for transfer in self._transfers:
-            ledger.record(*transfer)
+        for record in self._entries.values():
+            record()
         values.update(self._saved)
         return [_duplicate(output) for output in self._outputs]
 
 
-def _capture_step(graph: Any, step: Step, inputs: list[Tensor]) -> Sequence[Any]:
-    """A collective between processes passes through the host, so the graph is cut around it."""
-    if not step.collective or inputs[0].spec.mesh.comm == "local":
+def _capture_step(graph: Any, entries: dict[int, Any], step: Step, inputs: list[Tensor]) -> Sequence[Any]:
+    """A collective passes through the host if it is between processes or uneven, so the graph is cut around it."""
+    is_uneven = bool(step.collective) and isinstance(step.origin[0], Exchange)
+    if not step.collective or (inputs[0].spec.mesh.comm == "local" and not is_uneven):
         return step.run(*inputs)
-    source, exchange, (result,) = inputs[0], step.origin[0], present(step.outputs)
+    source, (exchange, cause), (result,) = inputs[0], step.origin, present(step.outputs)
     target, link = _empty(result.spec, result.dtype, source._device), communicator(source.spec.mesh)
-    graph.cut(lambda: _copy(target, link.run(exchange, source._device, source._pieces, result.dtype)))
+
+    def send_uneven() -> None:
+        pieces, sent = send_rows(exchange, *inputs)
+        entries[id(step)] = functools.partial(ledger.record_uneven, exchange, sent, cause)
+        _copy(target, pieces)
+
+    def send() -> None:
+        _copy(target, link.run(exchange, source._device, source._pieces, result.dtype))
+
+    graph.cut(send_uneven if is_uneven else send)
     return [target]
 
 

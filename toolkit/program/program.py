@@ -70,7 +70,7 @@ class Step:
     @property
     def transfer(self) -> tuple[Any, int, Any]:
         """Of a collective, for the ledger: the reshard's step, its bytes over the whole mesh, and its cause."""
-        (exchange, cause), (source, result) = self.origin, present((*self.inputs, *self.outputs))
+        (exchange, cause), (source, *_, result) = self.origin, present((*self.inputs, *self.outputs))
         return exchange, exchange.bytes_sent(source.dtype.itemsize, result.dtype.itemsize), cause
 
     def __str__(self) -> str:

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from toolkit.comm.ledger import Cause
 from toolkit.core import recording
 from toolkit.core.apply import execute
+from toolkit.core.exchange import take_exchange
 from toolkit.core.planning import Plan
 from toolkit.core.reshard import take_step
 from toolkit.core.tape import Node, phase, setting
@@ -22,6 +23,7 @@ from toolkit.program.trees import Layout, flatten, leaf_names, unflatten
 from toolkit.program.user_code import is_library
 from toolkit.sharding import Shard, Spec
 from toolkit.sharding import reshard as reshard_plans
+from toolkit.sharding.exchange import Exchange
 
 
 class TraceError(RuntimeError):
@@ -143,15 +145,24 @@ class Recorder:
         )
 
     def reshard(self, step: reshard_plans.Step, cause: Cause, source: Tensor, moved: Tensor) -> None:
-        mesh, dtype = step.source.mesh, moved.dtype
+        dtype = moved.dtype
+        self._add_transfer(step, cause, lambda tensor: [take_step(step, cause, tensor, dtype)], [source], moved)
+
+    def exchange(self, route: Exchange, cause: Cause, rows: Tensor, counts: Tensor, moved: Tensor) -> None:
+        self._add_transfer(route, cause, lambda *given: [take_exchange(route, cause, *given)], [rows, counts], moved)
+
+    def _add_transfer(
+        self, step: reshard_plans.Step | Exchange, cause: Cause, run: Any, inputs: Sequence[Tensor], moved: Tensor
+    ) -> None:
+        mesh = step.source.mesh
         self._add(
             "slice_shard" if step.kind == "slice" else step.kind,
-            lambda tensor: [take_step(step, cause, tensor, dtype)],
-            [source],
+            run,
+            inputs,
             [moved],
             collective=step.kind if step.communicates else None,
             mesh_axis=mesh.axis_names[step.dim],
-            bytes_per_device=-(-step.bytes_sent(source.dtype.itemsize, dtype.itemsize) // mesh.size),
+            bytes_per_device=-(-step.bytes_sent(inputs[0].dtype.itemsize, moved.dtype.itemsize) // mesh.size),
             reason=cause.reason,
             origin=(step, cause),
         )

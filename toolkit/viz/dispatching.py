@@ -78,7 +78,7 @@ def dispatch(
     padding = choices.experts * slots - int(choices.kept.sum())
     canvas.legend(_keys(choices, is_listed))
     summary = f"{counted(count, 'token')}, top {k} of {counted(choices.experts, 'expert')}: "
-    summary += f"{choices.kept.sum():,} choices kept, {(~choices.kept).sum():,} dropped"
+    summary += f"{choices.kept.sum():,} choices kept, {choices.dropped.sum():,} dropped"
     return canvas.finish("Tokens to expert slots", summary + f", {counted(padding, 'slot')} padded" * choices.is_padded)
 
 

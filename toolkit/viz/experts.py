@@ -27,7 +27,8 @@ def expert_load(routing: Any, *, capacity: int | None = None, ax: Axes | None = 
     """
     several = isinstance(routing, list | tuple) and len(routing) > 0 and not is_routing(routing)
     layers = [read_routing(each, capacity) for each in (routing if several else [routing])]
-    dropped, total = sum(int((~layer.kept).sum()) for layer in layers), sum(layer.kept.size for layer in layers)
+    dropped = sum(int(layer.dropped.sum()) for layer in layers)
+    total = dropped + sum(int(layer.kept.sum()) for layer in layers)
     ax = chart(ax, "Load on each expert", "expert", "tokens")
     ticks: dict[float, str] = {}
     middles, start, limit = [], 0, None
@@ -35,7 +36,7 @@ def expert_load(routing: Any, *, capacity: int | None = None, ax: Axes | None = 
     for layer in layers:
         places, kept = start + np.arange(layer.experts), layer.load(layer.kept)
         ax.bar(places, kept, 0.78, **_KEPT, gid="kept")
-        for bar in ax.bar(places, layer.load(~layer.kept), 0.78, bottom=kept, **_DROPPED, gid="dropped"):
+        for bar in ax.bar(places, layer.load(layer.dropped), 0.78, bottom=kept, **_DROPPED, gid="dropped"):
             bar.sticky_edges.y.clear()
         if layer.slots is not None:
             (limit,) = ax.plot([start - 0.5, places[-1] + 0.5], [layer.slots] * 2, color=INK, lw=1.1, ls=(0, (5, 2)))

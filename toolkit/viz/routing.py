@@ -27,6 +27,11 @@ class Choices(NamedTuple):
     tokens: Spec
     """How these arrays lie on the mesh."""
 
+    @property
+    def dropped(self) -> np.ndarray:
+        """A router may leave a choice empty, which is not a drop."""
+        return ~self.kept & (self.expert >= 0)
+
     def load(self, mask: np.ndarray) -> np.ndarray:
         return np.bincount(self.expert[mask], minlength=self.experts)
 
@@ -45,11 +50,12 @@ def read_routing(routing: Any, capacity: int | None = None) -> Choices:
     slots: int | None
     if isinstance(routing, Routing):
         tensors = (routing.combine_weights, routing.scatter_index, routing.expert_offset, routing.expert_id)
-        slots, is_padded = routing.capacity * routing.groups, True
+        slots, is_padded = routing.capacity and routing.capacity * routing.groups, routing.capacity is not None
     else:
         tensors, is_padded = routing[1:], len(routing[0].shape) == 3
         slots = routing[0].shape[1] if is_padded else capacity and check_integer("capacity", capacity, least=0)
     weight, row, offsets, expert = map(values_of, tensors)
     tokens = getattr(tensors[-1], "spec", None) or replicated(expert.shape)
-    # Dispatch marks a dropped choice with weight 0 and row 0.
-    return Choices(expert, row.T, weight, (weight != 0) | (row.T != 0), len(offsets), slots, is_padded, tokens)
+    # Dispatch marks a dropped choice with weight +0 and row 0.
+    kept = (weight != 0) | np.signbit(weight) | (row.T != 0)
+    return Choices(expert, row.T, weight, kept, len(offsets), slots, is_padded, tokens)

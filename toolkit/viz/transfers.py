@@ -112,8 +112,22 @@ def _entries(source: Any, axis: str | int | None) -> list[Entry]:
 
 
 def _bytes(entry: Entry, ranks: Sequence[int]) -> np.ndarray:
+    if entry.source.shape != entry.target.shape:
+        return _uneven_bytes(entry, ranks)
     step = Step(entry.collective, entry.source.mesh.dim(entry.mesh_axis), entry.source, entry.target)
     return pairwise_elements(step, ranks) * (entry.total_bytes / max(step.elements_sent, 1))
+
+
+def _uneven_bytes(entry: Entry, ranks: Sequence[int]) -> np.ndarray:
+    """A price has no counts, and takes the routing to be even."""
+    mesh, sent = entry.source.mesh, np.zeros((len(ranks), len(ranks)))
+    for place, sender in enumerate(ranks):
+        members = mesh.group(sender, mesh.dim(entry.mesh_axis))
+        even = [entry.total_bytes / mesh.size / (len(members) - 1)] * len(members)
+        for receiver, amount in zip(members, entry.uneven_bytes[sender] if entry.uneven_bytes else even, strict=True):
+            if receiver in ranks and receiver != sender:
+                sent[place, ranks.index(receiver)] = amount
+    return sent
 
 
 def _expert_dim(choices: Choices, axis: str | int | None) -> int:
