@@ -6,7 +6,7 @@ from toolkit import interrupts as _interrupts
 
 # NumPy, for one, cannot be imported again once its import has been interrupted.
 with _interrupts.deferred():
-    from toolkit import comm, emulator, nn, ops, program, sharding
+    from toolkit import comm, emulator, models, nn, ops, program, sharding
     from toolkit import display as _display
     from toolkit.checks.gradients import check_grad
     from toolkit.checks.rules import check_rule
@@ -20,7 +20,7 @@ with _interrupts.deferred():
     from toolkit.core.tensor import Tensor
     from toolkit.devices.errors import error_code
     from toolkit.dtypes import bfloat16, float16, float32, float64, int32, int64
-    from toolkit.models.gpt2 import load_gpt2 as _load_gpt2
+    from toolkit.models.gpt2_transformer import load_gpt2 as _load_gpt2
     from toolkit.nn.checkpoints import load_checkpoint, save_checkpoint
     from toolkit.nn.tensor_files import load, save
     from toolkit.ops.builders.op import elementwise, rowwise
@@ -115,6 +115,7 @@ __all__ = [
     "maximum",
     "mean",
     "minimum",
+    "models",
     "nn",
     "no_grad",
     "one_hot",

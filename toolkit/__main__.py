@@ -1,4 +1,4 @@
-"""The command line: ``python -m toolkit demo`` and ``python -m toolkit doctor``."""
+"""The command line: ``python -m toolkit demo``, ``generate`` and ``doctor``."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from toolkit.demo.doctor import run_doctor
+from toolkit.demo.families import SMALL
+from toolkit.demo.generate import TOKENS, run_generate
 from toolkit.demo.run import STEPS, STEPS_ON_EMULATOR, Demo
 from toolkit.demo.training import MESH_AXES
 from toolkit.machine import started_as_ranks
@@ -39,13 +41,38 @@ def _step_count(text: str) -> int:
     return int(text)
 
 
+def _temperature(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"got {text!r}, wanted a number of at least 0")
+    return float(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m toolkit", description="Numba-CUDA transformer kernels on a mesh.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help="say which devices work, and what to install for the others")
     about = "train a small mixture-of-experts transformer on a mesh, and check its first step"
     demo = commands.add_parser("demo", help=about, description=about)
-    demo.add_argument("--device", choices=("cpu", "emulator", "cuda"), help="default: cuda if there is a GPU, else cpu")
+    about = "have a pretrained GPT-2, Llama, Mixtral, ERNIE 4.5 MoE or DeepSeek-V3 continue a prompt"
+    generate = commands.add_parser("generate", help=about, description=about)
+    for command in demo, generate:
+        command.add_argument(
+            "--device", choices=("cpu", "emulator", "cuda"), help="default: cuda if there is a GPU, else cpu"
+        )
+    generate.add_argument("model", help="a folder, or a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct")
+    generate.add_argument("prompt")
+    generate.add_argument("--chat", action="store_true", help="answer the prompt, through the model's chat template")
+    generate.add_argument(
+        "--tokens", type=_step_count, default=TOKENS, metavar="N", help="at most; default: %(default)s"
+    )
+    generate.add_argument(
+        "--temperature", type=_temperature, default=0.0, metavar="T", help="default: 0, the likeliest token"
+    )
+    generate.add_argument("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
+
+    demo.add_argument(
+        "--model", choices=list(SMALL), help="a published architecture, in small; default: nn.Transformer"
+    )
     splits = "; ".join(f"{name} splits {what}" for name, what in MESH_AXES.items())
     demo.add_argument("--mesh", type=_mesh_axes, default="dp=2,tp=2", help=f"default: %(default)s. {splits}")
     demo.add_argument(
@@ -68,13 +95,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # the sample may hold what this terminal cannot encode
     if options.command == "doctor":
         return run_doctor()
+    if options.command == "generate":
+        settings = options.tokens, options.temperature, options.seed, options.device, options.chat
+        try:
+            return run_generate(options.model, options.prompt, *settings)
+        except (ImportError, OSError, RuntimeError, TypeError, ValueError) as error:
+            print(f"python -m toolkit generate: error: {error}", file=sys.stderr)
+            return 2
     if options.encoding is not None and options.text is None:
         parser.error("argument --encoding: it describes the file of --text, and none was given")
     comm = "mpi" if started_as_ranks() else "local"
     try:
-        demo = Demo(
-            options.device, Mesh(options.mesh, comm), options.steps, options.text, options.out, options.encoding
-        )
+        mesh = Mesh(options.mesh, comm)
+        demo = Demo(options.device, mesh, options.steps, options.text, options.out, options.encoding, options.model)
     except (ValueError, RuntimeError) as error:
         print(f"python -m toolkit demo: error: {error}", file=sys.stderr)
         return 2

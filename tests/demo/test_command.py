@@ -137,3 +137,16 @@ def test_the_default_demo_from_a_wheel_beats_the_bigram_model(tmp_path):
 def test_the_demo_on_the_emulator(demo, device):
     status, output = demo("--steps", "2", "--device", device, "--mesh", "ep=2")
     assert (status, output.count(": ok: loss")) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "deepseek_v3",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ["gpt2", "llama", "mixtral", "ernie4_5_moe"]),
+    ],
+)
+def test_a_published_architecture_trains(tmp_path, capsys, family):
+    assert main(["demo", "--model", family, "--device", "cpu", "--steps", "12", "--out", str(tmp_path)]) == 0
+    first, last = map(float, re.search(r"loss: (\S+) at step 1, (\S+)", capsys.readouterr().out).groups())
+    assert last < first - 1 and (tmp_path / "demo.png").exists()

@@ -8,7 +8,7 @@ import pytest
 
 import toolkit as tk
 from tests.support import assert_all_close, parameter_noise
-from toolkit.models.gpt2 import hugging_face_name
+from toolkit.models.gpt2_transformer import hugging_face_name
 from toolkit.ops.matmul import launch
 from toolkit.ops.matmul.cpu import gemm
 from toolkit.ops.matmul.op import matmul_op

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 import toolkit as tk
+from toolkit.demo.training import Model
 
 TOLERANCE = 1e-4
 SAFE_MARGIN = 1e-5
@@ -34,11 +35,15 @@ class Difference(NamedTuple):
         return f"{'ok' if self.ok else 'MISMATCH'}: {found}"
 
 
-def loss_and_gradients(model: tk.nn.Transformer, batch: Batch) -> dict[str, np.ndarray]:
+def loss_and_gradients(model: Model, batch: Batch) -> dict[str, np.ndarray]:
     loss = model.loss(*batch)
     loss.backward()
     found = {"loss": loss.numpy(), **{name: value.grad.numpy() for name, value in model.named_parameters()}}
     model.zero_grad()
+    # A key's bias adds the same to all of a query's scores, so its gradient is only rounding, with no scale.
+    for name in [name for name in found if name.endswith(".k.bias")]:
+        beside = name.replace(".k.", ".q.")
+        found[beside] = np.concatenate([found[beside], found.pop(name)])
     return found
 
 
@@ -53,13 +58,15 @@ def compare(found: dict[str, np.ndarray], reference: dict[str, np.ndarray]) -> D
     return Difference(loss, errors[worst], worst, len(errors))
 
 
-def batch_with_margin(model: tk.nn.Transformer, batches: Iterable[Batch], tries: int = 30) -> Batch:
+def batch_with_margin(model: Model, batches: Iterable[Batch], tries: int = 30) -> Batch:
     """The first batch in which no gate nearly ties, or else the best: rounding could send a tied token elsewhere."""
     candidates = []
     for batch in itertools.islice(batches, tries):
         routings: list[tk.nn.Routing] = []
         with tk.no_grad():
             model(batch[0], routings=routings)
+        if not routings:
+            return batch
         best_gates = np.sort(np.concatenate([routing.gates.numpy() for routing in routings]))[:, -model.config.k - 1 :]
         candidates.append((np.diff(best_gates).min(), batch))
         if candidates[-1][0] >= SAFE_MARGIN:

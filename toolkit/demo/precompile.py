@@ -16,17 +16,17 @@ from toolkit.jit.cache import cache_dir
 from toolkit.machine import started_as_ranks, thread_count
 
 # The same search path, so the same toolkit and the same keys in the cache.
-_CHILD = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import fill_cache; fill_cache(sys.argv[1])"
+_CHILD = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import fill_cache; fill_cache(*sys.argv[1:3])"
 
 
 @contextlib.contextmanager
-def in_background(device: str) -> Iterator[subprocess.Popen[bytes] | None]:
+def in_background(device: str, family: str | None = None) -> Iterator[subprocess.Popen[bytes] | None]:
     """A child process fills the disk cache until the block ends. What it has not reached is compiled on first use."""
     child = None
     if thread_count() > 1 and not started_as_ranks() and cache_dir("ptx"):
         with contextlib.suppress(OSError):
             child = subprocess.Popen(
-                [sys.executable, "-c", _CHILD, device, *sys.path],
+                [sys.executable, "-c", _CHILD, device, family or "", *sys.path],
                 env=os.environ | {"NUMBA_NUM_THREADS": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -41,9 +41,9 @@ def in_background(device: str) -> Iterator[subprocess.Popen[bytes] | None]:
             child.wait()
 
 
-def fill_cache(device: str) -> None:
+def fill_cache(device: str, family: str = "") -> None:
     """Run one step, at the lowest priority: training comes first."""
     if hasattr(os, "nice"):
         os.nice(19)
     ids = np.zeros((BATCH, CONFIG.context), np.int32)
-    loss_and_gradients(build_model(device), (ids, ids))
+    loss_and_gradients(build_model(device, None, family or None), (ids, ids))

@@ -18,7 +18,7 @@ from tqdm import tqdm
 import toolkit as tk
 from toolkit.comm.ledger import Ledger
 from toolkit.demo import agreement, precompile, text
-from toolkit.demo.training import BATCH, CONFIG, build_model, held_out_loss, learning_rate
+from toolkit.demo.training import BATCH, CONFIG, Model, build_model, held_out_loss, learning_rate, update_biases
 from toolkit.devices import device_problem, get_device
 
 STEPS, STEPS_ON_EMULATOR = 500, 10
@@ -46,8 +46,9 @@ class Demo:
         path: Path | None,
         out: Path,
         encoding: str | None = None,
+        family: str | None = None,
     ) -> None:
-        self.device, self.mesh, self.out = get_device(device).name, mesh, out
+        self.device, self.mesh, self.out, self.family = get_device(device).name, mesh, out, family
         self.speaks = 0 in mesh.local_ranks  # under MPI, every rank computes and only the first reports
         self.is_emulated = self.device == "emulator"
         self.steps = steps or (STEPS_ON_EMULATOR if self.is_emulated else STEPS)
@@ -65,19 +66,20 @@ class Demo:
 
     def run(self) -> int:
         """The exit status: 1 if a comparison failed or the loss is not finite."""
-        model = build_model(self.device, self.mesh)
+        model = build_model(self.device, self.mesh, self.family)
         size = sum(parameter.size for parameter in model.parameters())
-        experts = f"top-{CONFIG.k} of {CONFIG.experts} experts"
-        self.say(f"Model: {CONFIG.layers} layers, width {CONFIG.width}, {experts}, {size:,} parameters")
+        config, kind = model.config, f"{self.family}, " if self.family else ""
+        experts = f"top-{config.k} of {config.experts} experts, " if config.experts else ""
+        self.say(f"Model: {kind}{config.layers} layers, width {config.width}, {experts}{size:,} parameters")
         self.say(f"Text:  {self.source}, {len(self.training_text):,} bytes and {len(self.held_out_text):,} held out")
         self.say(f"Where: {self.mesh} on {self.device}")
         self.say("Compiling kernels that are not cached yet; the first run takes longer.")
 
         kernels = self.device if self.device != "cpu" else "emulator" if device_problem("cuda") else "cuda"
         is_needed_later = kernels != self.device and not device_problem(kernels)
-        with precompile.in_background(kernels) if is_needed_later else contextlib.nullcontext():
+        with precompile.in_background(kernels, self.family) if is_needed_later else contextlib.nullcontext():
             batches = text.random_batches(self.training_text, BATCH, CONFIG.context)
-            first_batch = agreement.batch_with_margin(build_model("cpu"), batches)
+            first_batch = agreement.batch_with_margin(build_model("cpu", None, self.family), batches)
             training = self._train(model, itertools.chain([first_batch], batches))
             marks = self._evaluate(model, training)
         self.say(f"\nCollectives of one step:\n{textwrap.indent(repr(training.collectives), '  ')}")
@@ -85,7 +87,7 @@ class Demo:
         self._draw(model, training, marks)
         return 0 if agrees and all(map(math.isfinite, marks.values())) else 1
 
-    def _train(self, model: tk.nn.Transformer, batches: Iterator[agreement.Batch]) -> Training:
+    def _train(self, model: Model, batches: Iterator[agreement.Batch]) -> Training:
         optimizer = tk.nn.AdamW(model.parameters(), betas=(0.9, 0.99))
         losses, times = [], [time.perf_counter()]
         progress = tqdm(range(self.steps), desc="Training", unit="step", mininterval=0.5, disable=not self.speaks)
@@ -97,13 +99,14 @@ class Demo:
                 loss.backward()
                 optimizer.step()
             optimizer.zero_grad()
+            update_biases(model, routings)
             losses.append(loss.item())
             times.append(time.perf_counter())
             progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
         durations = np.diff(times)[1 if self.steps > 1 else 0 :]  # the first step loads or compiles the kernels
         return Training(losses, BATCH * CONFIG.context / durations.mean(), collectives, routings)
 
-    def _evaluate(self, model: tk.nn.Transformer, training: Training) -> dict[str, float]:
+    def _evaluate(self, model: Model, training: Training) -> dict[str, float]:
         count = HELD_OUT_SEQUENCES_ON_EMULATOR if self.is_emulated else HELD_OUT_SEQUENCES
         held_out = text.even_sample(self.held_out_text, count, CONFIG.context)
         ours, bigram = held_out_loss(model, *held_out), text.bigram_loss(self.training_text, *held_out)
@@ -117,16 +120,14 @@ class Demo:
         sample = bytes(model.generate(prompt, count, temperature=0.7)[0, PROMPT_BYTES:].tolist()).decode(
             errors="replace"
         )
-        # A young model emits any byte, and a terminal would obey the control characters among them.
-        printable = "".join(char if char.isprintable() or char == "\n" else "?" for char in sample)
-        self.say(f"\nSample:\n{textwrap.indent(printable, '  | ', lambda line: True)}")
+        self.say(f"\nSample:\n{textwrap.indent(text.printable(sample), '  | ', lambda line: True)}")
         return {"held-out": ours, "bigram, held-out": bigram}
 
     def _compare(self, batch: agreement.Batch, kernels: str) -> bool:
         """`kernels` is the device that runs the `@cuda.jit` kernels."""
 
         def first_step(device: str, mesh: tk.Mesh | None = None) -> dict[str, np.ndarray]:
-            return agreement.loss_and_gradients(build_model(device, mesh), batch)
+            return agreement.loss_and_gradients(build_model(device, mesh, self.family), batch)
 
         self.say(f"\nFirst step; the worst element's relative difference (limit {agreement.TOLERANCE:.0e}):")
         alone = first_step(self.device)
@@ -140,14 +141,16 @@ class Demo:
             self.say(f"  @cuda.jit kernels, on {kernels}, against cpu kernels: {differences[-1]}")
         return all(difference.ok for difference in differences)
 
-    def _draw(self, model: tk.nn.Transformer, training: Training, marks: dict[str, float]) -> None:
+    def _draw(self, model: Model, training: Training, marks: dict[str, float]) -> None:
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(14, 6.2), layout="constrained")
-        panels = figure.subplot_mosaic([["loss", "holdings"], ["load", "holdings"]], width_ratios=(1, 1.25))
+        lower = "load" if training.routings else "loss"
+        panels = figure.subplot_mosaic([["loss", "holdings"], [lower, "holdings"]], width_ratios=(1, 1.25))
         tk.viz.loss_curve(training.losses, marks=marks, ax=panels["loss"])
         tk.viz.holdings(model, ax=panels["holdings"])
-        tk.viz.expert_load(training.routings, ax=panels["load"])
+        if training.routings:
+            tk.viz.expert_load(training.routings, ax=panels["load"])
         if self.speaks:
             figure.savefig(self.out / "demo.png", dpi=110)
         self.say(f"\nFigure: {self.out / 'demo.png'}")

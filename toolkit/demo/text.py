@@ -95,3 +95,8 @@ def bigram_loss(training: np.ndarray, ids: np.ndarray, labels: np.ndarray) -> fl
         return -np.log((counts[ids, labels] + prior) / (counts.sum(axis=1)[ids] + 256 * prior)).mean()
 
     return float(min(map(loss, (1, 0.1, 0.01, 0.001))))
+
+
+def printable(sample: str) -> str:
+    """A model can emit anything, and a terminal would obey the control characters."""
+    return "".join(char if char.isprintable() or char in "\n\t" else "?" for char in sample)

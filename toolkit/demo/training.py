@@ -7,21 +7,38 @@ import math
 import numpy as np
 
 import toolkit as tk
+from toolkit.demo.families import SMALL
 
+Model = tk.nn.Transformer | tk.models.Decoder
 BATCH = 16
 PEAK_RATE = 6e-3
+BIAS_RATE = 5e-3  # five times DeepSeek's, for so short a run
 CONFIG = tk.nn.TransformerConfig(context=64, width=96, layers=2, heads=4, hidden=192, experts=4, k=2, groups=8)
 MESH_AXES = {"dp": "the batch and the experts", "tp": "heads and hidden units", "ep": "the experts, in place of dp"}
 
 
-def build_model(device: str, mesh: tk.Mesh | None = None) -> tk.nn.Transformer:
-    """The same initial values on any device and mesh."""
+def build_model(device: str, mesh: tk.Mesh | None = None, family: str | None = None) -> Model:
+    """The same initial values on any device and mesh. A `family` is a published architecture, in small."""
     tk.seed(0)
-    model = tk.nn.Transformer(CONFIG, device=device)
+    model: Model
+    if family is None:
+        model = tk.nn.Transformer(CONFIG, device=device)
+    else:
+        model = tk.models.from_config({"model_type": family, **SMALL[family]}, device)
     if mesh is None:
         return model
     data, tensor, expert = (name if name in mesh.axis_names else None for name in MESH_AXES)
+    if not model.config.experts:
+        return tk.parallelize(model, mesh, data=[axis for axis in (data, expert) if axis], tensor=tensor)
     return tk.parallelize(model, mesh, data=data or (), tensor=tensor, expert=expert or data)
+
+
+def update_biases(model: Model, routings: list[tk.nn.Routing]) -> None:
+    """For the architectures that balance their experts by a correction bias."""
+    layers = [block.feed_forward for block in model.blocks if isinstance(block.feed_forward, tk.nn.MoE)]
+    for layer, routing in zip(layers, routings, strict=True):
+        if layer.corr_bias is not None:
+            layer.update_bias(routing, BIAS_RATE)
 
 
 def learning_rate(step: int, steps: int) -> float:
@@ -30,7 +47,7 @@ def learning_rate(step: int, steps: int) -> float:
     return PEAK_RATE * warm_up * (0.55 + 0.45 * math.cos(math.pi * step / steps))
 
 
-def held_out_loss(model: tk.nn.Transformer, ids: np.ndarray, labels: np.ndarray) -> float:
+def held_out_loss(model: Model, ids: np.ndarray, labels: np.ndarray) -> float:
     """Nats a byte, in evaluation mode: no token is dropped, and there is no auxiliary loss."""
     total = 0.0
     model.eval()

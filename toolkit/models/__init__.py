@@ -1,1 +1,7 @@
-"""Published models: for each family, its configuration, the names of its weights and its parallel plan."""
+"""One configurable decoder, and for each published family its settings and the names of its weights."""
+
+from toolkit.models.config import DecoderConfig, LatentConfig
+from toolkit.models.decoder import Decoder
+from toolkit.models.pretrained import from_config, from_pretrained
+
+__all__ = ["Decoder", "DecoderConfig", "LatentConfig", "from_config", "from_pretrained"]
