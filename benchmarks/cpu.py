@@ -43,6 +43,8 @@ class Workload(NamedTuple):
 
 WORKLOADS = {
     "layer_norm": Workload("layer norm", 1.5, work.LAYER_NORM),
+    "rms_norm": Workload("RMSNorm", 1.5, work.LAYER_NORM),
+    "swiglu": Workload("SwiGLU", 1.5, work.SWIGLU),
     "attention": Workload("causal attention", 3, work.ATTENTION),
     "block": Workload("attention block", 1.7, work.BLOCK),
     "block_with_dropout": Workload("attention block, dropout 0.1", 2.3, work.BLOCK),
@@ -51,6 +53,9 @@ WORKLOADS = {
     "dense_embedding": Workload("embedding, dense gradient", 2, work.DENSE_EMBEDDING),
     "sparse_embedding": Workload("embedding, merged sparse gradient", 1.3, work.SPARSE_EMBEDDING, compiles=False),
     "gpt2": Workload("distilgpt2 AdamW step, batch 4 x 256", 1.5, work.GPT2, compiles=False),
+    "dropless": Workload("dropless layer, top-8 of 64 experts", 1.5, work.DROPLESS, compiles=False),
+    "smollm2": Workload("SmolLM2-135M AdamW step, batch 4 x 256", 1.2, work.SMOLLM2, compiles=False),
+    "decoding": Workload("SmolLM2-135M, 128 greedy tokens", 1.5, work.DECODING, compiles=False),
     "matmul": Workload("ceiling: matmul 2048 x 768 x 2304, forward only", None, None, compiles=False),
     "copy": Workload("ceiling: a copy of 256 MiB", None, None, compiles=False),
 }

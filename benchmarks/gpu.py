@@ -70,6 +70,13 @@ def their_attention(torch: Any, *qkv: Any) -> Any:
     return torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True).transpose(1, 2)
 
 
+def their_rope(torch: Any, x: Any) -> Any:
+    steps = (torch.arange(count, device=x.device, dtype=torch.float64) for count in (x.shape[1], HEAD_SIZE // 2))
+    angles = next(steps)[:, None, None] * 1e4 ** (next(steps) * -2 / HEAD_SIZE)
+    (a, b), sine, cosine = x.chunk(2, -1), angles.sin().to(x.dtype), angles.cos().to(x.dtype)
+    return torch.cat([a * cosine - b * sine, a * sine + b * cosine], -1)
+
+
 def cases(sizes: Sizes) -> Iterator[Case]:
     x, generator = normal(sizes.tokens, WIDTH), np.random.default_rng(0)
     yield Case(
@@ -78,6 +85,19 @@ def cases(sizes: Sizes) -> Iterator[Case]:
         tk.ops.layer_norm,
         lambda torch, x, *affine: torch.nn.functional.layer_norm(x, (WIDTH,), *affine),
         5 * x.nbytes,
+    )
+    yield Case(
+        "RMSNorm",
+        [x, normal(WIDTH)],
+        tk.ops.rms_norm,
+        lambda torch, x, scale: torch.nn.functional.rms_norm(x, (WIDTH,), scale, 1e-6),
+        5 * x.nbytes,
+    )
+    yield Case(
+        "SwiGLU", [x, x[::-1].copy()], tk.ops.swiglu, lambda torch, a, b: torch.nn.functional.silu(a) * b, 8 * x.nbytes
+    )
+    yield Case(
+        "rope", [x.reshape(-1, sizes.length, WIDTH // HEAD_SIZE, HEAD_SIZE)], tk.ops.rope, their_rope, 4 * x.nbytes
     )
     yield Case("GELU", [x], tk.ops.gelu, lambda torch, x: torch.nn.functional.gelu(x), 5 * x.nbytes)
     yield Case("softmax", [x], tk.ops.softmax, lambda torch, x: x.softmax(-1), 5 * x.nbytes)
@@ -110,6 +130,14 @@ def cases(sizes: Sizes) -> Iterator[Case]:
         tk.ops.matmul,
         lambda torch, a, b: a @ b,
         flops=24 * rows.size * WIDTH,
+    )
+    counts = np.bincount(generator.integers(EXPERTS, size=len(rows)), minlength=EXPERTS)
+    yield Case(
+        "grouped matmul",
+        [rows, normal(EXPERTS, WIDTH, WIDTH // 4), counts],
+        tk.ops.grouped_matmul,
+        lambda torch, x, weights, _: torch.cat([a @ b for a, b in zip(x.split(counts.tolist()), weights, strict=True)]),
+        flops=6 * rows.size * WIDTH // 4,
     )
     qkv = normal(3, sizes.tokens // 2 // sizes.length, sizes.length, sizes.heads, HEAD_SIZE)
     flops = 7 * qkv[0].size * sizes.length  # seven products, each over half of the scores

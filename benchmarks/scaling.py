@@ -29,8 +29,18 @@ def lookup(count: int, height: int, width: int, sparse: bool) -> tuple[Any, ...]
     return lambda table: tk.ops.embedding(ids, table, sparse=sparse), leaf(height, width)
 
 
-def causal(length: int) -> tuple[Any, ...]:
-    return lambda *qkv: tk.ops.attention(*qkv, causal=True), *(leaf(1, length, 4, 64) for _ in range(3))
+def causal(length: int, **options: Any) -> tuple[Any, ...]:
+    return lambda *qkv: tk.ops.attention(*qkv, causal=True, **options), *(leaf(1, length, 4, 64) for _ in range(3))
+
+
+def dropless(tokens: int) -> tuple[Any, ...]:
+    layer = tk.nn.MoE(256, 128, 64, 4, None, device="cpu", activation="swiglu")
+    return lambda x, *parameters: layer(x), leaf(tokens, 256), *layer.parameters()
+
+
+def fused_loss(vocabulary: int) -> tuple[Any, ...]:
+    labels = tk.tensor(generator.integers(vocabulary, size=2048), device="cpu")
+    return lambda x, weight: tk.ops.linear_cross_entropy(x, weight, labels), leaf(2048, 128), leaf(vocabulary, 128)
 
 
 # A label, the growth of the work, the two sizes, and what makes the function and its inputs from a size.
@@ -38,6 +48,11 @@ CASES: list[tuple[str, int, tuple[int, int], Callable[[int], tuple[Any, ...]]]] 
     ("layer norm, rows", 10, (16384, 163840), lambda rows: (tk.ops.layer_norm, leaf(rows, WIDTH), leaf(WIDTH))),
     ("causal attention, length", 100, (1638, 16384), causal),
     ("dispatch and combine, tokens", 10, (8192, 81920), lambda rows: (mixture, leaf(rows, WIDTH), leaf(rows, 16))),
+    ("RMSNorm, rows", 10, (16384, 163840), lambda rows: (tk.ops.rms_norm, leaf(rows, WIDTH), leaf(WIDTH))),
+    ("a window of 256, length", 10, (8192, 81920), lambda length: causal(length, window=256)),
+    ("packed runs of 256, length", 10, (8192, 81920), lambda n: causal(n, segment_ids=np.arange(n)[None] // 256)),
+    ("dropless layer, tokens", 10, (8192, 81920), dropless),
+    ("linear cross-entropy, words", 10, (12800, 128000), fused_loss),
     ("dense embedding, ids and rows", 10, (16384, 163840), lambda count: lookup(count, 2 * count, WIDTH, False)),
     ("sparse embedding, rows", 1, (1_000_000, 10_000_000), lambda height: lookup(65536, height, 32, True)),
 ]

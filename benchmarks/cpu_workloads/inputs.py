@@ -11,7 +11,9 @@ BATCH, HEADS, LENGTH, HEAD_SIZE = 4, 12, 512, 64
 EXPERTS, CAPACITY = 16, 1280
 DROPOUT = 0.1
 COPY_BYTES = 256 << 20
-GPT2 = "distilbert/distilgpt2"
+GPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+MANY_EXPERTS, CHOSEN, EXPERT_HIDDEN, ROUTED_TOKENS = 64, 8, 256, 1024
+PROMPT, NEW_TOKENS = np.array([[49, 39010, 28120, 2537, 1420, 618, 10212, 28, 975]]), 128
 
 
 def normal(*shapes: int | tuple[int, ...]) -> list[np.ndarray]:
@@ -21,6 +23,21 @@ def normal(*shapes: int | tuple[int, ...]) -> list[np.ndarray]:
 
 def layer_norm() -> list[np.ndarray]:
     return normal((TOKENS, WIDTH), WIDTH, WIDTH, (TOKENS, WIDTH))
+
+
+def rms_norm() -> list[np.ndarray]:
+    return normal((TOKENS, WIDTH), WIDTH, (TOKENS, WIDTH))
+
+
+def swiglu() -> list[np.ndarray]:
+    return normal(*[(TOKENS, WIDTH)] * 3)
+
+
+def dropless() -> list[np.ndarray]:
+    """x; the router; the experts' gate, up and down matrices, as [experts, in, out]."""
+    stream, up = (1, ROUTED_TOKENS, WIDTH), (MANY_EXPERTS, WIDTH, EXPERT_HIDDEN)
+    x, *weights, out_grad = normal(stream, (WIDTH, MANY_EXPERTS), up, up, (MANY_EXPERTS, EXPERT_HIDDEN, WIDTH), stream)
+    return [x, *(each * np.float32(0.03) for each in weights), out_grad]
 
 
 def attention() -> list[np.ndarray]:
@@ -77,8 +94,8 @@ def embedding() -> list[np.ndarray]:
     return [table, word_ids(), out_grad]
 
 
-def sequences() -> list[np.ndarray]:
-    tokens = np.random.default_rng(0).integers(VOCABULARY, size=(4, 257))
+def sequences(vocabulary: int = VOCABULARY) -> list[np.ndarray]:
+    tokens = np.random.default_rng(0).integers(vocabulary, size=(4, 257))
     return [tokens[:, :-1].copy(), tokens[:, 1:].copy()]
 
 

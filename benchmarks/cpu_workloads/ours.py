@@ -36,6 +36,28 @@ def layer_norm():
     return step_of(tk.ops.layer_norm, inputs.layer_norm())
 
 
+def rms_norm():
+    return step_of(tk.ops.rms_norm, inputs.rms_norm())
+
+
+def swiglu():
+    return step_of(tk.ops.swiglu, inputs.swiglu())
+
+
+def dropless():
+    sizes = inputs.WIDTH, inputs.EXPERT_HIDDEN, inputs.MANY_EXPERTS, inputs.CHOSEN
+    layer = tk.nn.MoE(*sizes, None, device="cpu", router=tk.nn.TopK(normalize=True), activation="swiglu")
+    x, *weights, out_grad = inputs.dropless()
+    layer.load_state_dict(dict(zip(["router", "gate_weight", "up_weight", "down_weight"], weights, strict=True)))
+    through_x = step_of(layer, [x, out_grad])["public"]
+
+    def step():
+        layer.zero_grad()
+        return [*through_x(), layer.router.grad]
+
+    return {"public": step}
+
+
 def attention():
     return step_of(
         lambda *qkv: tk.ops.attention(*qkv, causal=True), [each.swapaxes(1, 2) for each in inputs.attention()]
@@ -84,7 +106,20 @@ def sparse_embedding():
 
 
 def gpt2():
-    model, batch = tk.nn.load_gpt2(inputs.GPT2, "cpu"), tensors(inputs.sequences())
+    return training_step(tk.nn.load_gpt2(inputs.GPT2, "cpu"))
+
+
+def smollm2():
+    return training_step(tk.models.from_pretrained(inputs.SMOLLM2, "cpu"))
+
+
+def decoding():
+    model = tk.models.from_pretrained(inputs.SMOLLM2, "cpu")
+    return {"public": lambda: tensors(model.generate(inputs.PROMPT, inputs.NEW_TOKENS).T)}
+
+
+def training_step(model):
+    batch = tensors(inputs.sequences(model.config.vocabulary))
     optimizer = tk.nn.AdamW(model.parameters(), lr=1e-5)
 
     def step():

@@ -30,6 +30,38 @@ def layer_norm():
     return {"native": step_of(lambda x, *affine: functional.layer_norm(x, (WIDTH,), *affine), inputs.layer_norm())}
 
 
+def rms_norm():
+    return {"native": step_of(lambda x, scale: functional.rms_norm(x, (WIDTH,), scale, 1e-6), inputs.rms_norm())}
+
+
+def swiglu():
+    return {"native": step_of(lambda gate, up: functional.silu(gate) * up, inputs.swiglu())}
+
+
+def dropless():
+    """transformers' layer, with a loop over the experts and with PyTorch's grouped product."""
+    from transformers import MixtralConfig
+    from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
+
+    x, router, gate, up, down, out_grad = tensors(inputs.dropless())
+    state = {"gate.weight": router.T, "experts.gate_up_proj": torch.cat([gate, up], 2).mT, "experts.down_proj": down.mT}
+    sizes = {"hidden_size": WIDTH, "intermediate_size": inputs.EXPERT_HIDDEN, "num_local_experts": inputs.MANY_EXPERTS}
+
+    def step_with(implementation):
+        config = MixtralConfig(**sizes, num_experts_per_tok=inputs.CHOSEN, experts_implementation=implementation)
+        layer = MixtralSparseMoeBlock(config)
+        layer.load_state_dict(state)
+
+        def step():
+            out = layer(x.requires_grad_())
+            x_grad, router_grad, *_ = torch.autograd.grad(out, [x, *layer.parameters()], out_grad)
+            return [out, x_grad, router_grad.T]
+
+        return step
+
+    return {name: step_with(name) for name in ("eager", "grouped_mm")}
+
+
 def attend(q, k, v, rate=0.0):
     return functional.scaled_dot_product_attention(q, k, v, dropout_p=rate, is_causal=True)
 
@@ -106,10 +138,28 @@ def sparse_embedding():
     return {"native": lambda: [(results := native())[0], results[1].coalesce()], "bags": with_bags}
 
 
-def gpt2():
-    from transformers import GPT2LMHeadModel
+def pretrained(name):
+    from transformers import AutoModelForCausalLM
 
-    model, (ids, labels) = GPT2LMHeadModel.from_pretrained(inputs.GPT2).eval(), tensors(inputs.sequences())
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+
+
+def gpt2():
+    return training_step(model := pretrained(inputs.GPT2), model.transformer.ln_f)
+
+
+def smollm2():
+    return training_step(model := pretrained(inputs.SMOLLM2), model.model.norm)
+
+
+def decoding():
+    model, prompt = pretrained(inputs.SMOLLM2), torch.tensor(inputs.PROMPT)
+    options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": inputs.NEW_TOKENS, "eos_token_id": None}
+    return {"transformers": lambda: list(model.generate(prompt, **options).T)}
+
+
+def training_step(model, last_norm):
+    ids, labels = tensors(inputs.sequences(model.config.vocab_size))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 
     def step():
@@ -117,7 +167,7 @@ def gpt2():
         loss = functional.cross_entropy(model(ids, use_cache=False).logits.flatten(0, 1), labels.flatten())
         loss.backward()
         optimizer.step()
-        return [loss, model.transformer.ln_f.weight.grad]
+        return [loss, last_norm.weight.grad]
 
     return {"transformers": step}
 

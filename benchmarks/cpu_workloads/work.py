@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from cpu_workloads import inputs
 from cpu_workloads.inputs import BATCH, CAPACITY, COPY_BYTES, EXPERTS, LENGTH, TOKENS, VOCABULARY, WIDTH, word_ids
 
 ROW_BYTES = 4 * WIDTH
@@ -32,3 +33,8 @@ SPARSE_EMBEDDING = _rows_moved(2 * TOKENS + 2 * DISTINCT_IDS)
 ATTENTION = _multiplied(BATCH * LENGTH**2 / 2)
 BLOCK = _multiplied(BATCH * LENGTH**2 / 2, 4 * WIDTH**2 * BATCH * LENGTH)
 GPT2 = _multiplied(6 * 4 * 256**2 / 2, (6 * 12 * WIDTH + VOCABULARY) * WIDTH * 4 * 256)
+SWIGLU = _rows_moved(8 * TOKENS)
+DROPLESS = _multiplied(0, 3 * WIDTH * inputs.EXPERT_HIDDEN * inputs.CHOSEN * inputs.ROUTED_TOKENS)
+SMOLLM2_WEIGHTS = 134.5e6
+SMOLLM2 = _multiplied(30 * 4 * 256**2 / 2 * 576 / WIDTH, SMOLLM2_WEIGHTS * 4 * 256)
+DECODING = _rows_moved(inputs.NEW_TOKENS * SMOLLM2_WEIGHTS / WIDTH)
