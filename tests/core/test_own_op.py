@@ -91,3 +91,10 @@ def test_every_seam_is_filled_and_every_op_of_ours_is_built_in():
     assert set(vars(seams.functions)) == set(seams.TensorFunctions.__annotations__)
     script = "import toolkit as tk; assert not any(op.is_users for op in tk.core.registry.ops.values())"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_name_that_was_free_in_the_first_release_finds_the_users_op(monkeypatch):
+    monkeypatch.setattr(tk.core.registry, "_namesakes", {})
+    own = tk.Op("rms_norm", inputs=["x"], numpy=np.negative)
+    assert tk.rule("rms_norm").op is own
+    assert tk.ops.rms_norm(tk.tensor([[2.0]], device="cpu"), epsilon=0).item() == 1

@@ -66,7 +66,7 @@ def rms_norm_backward_rows(
 @in_float32
 def forward(ctx: Context, *arrays: Any, epsilon: float = 1e-6) -> None:
     columns, streams = arrays[0].shape[-1], is_streamed(arrays[0])
-    x, residual, scale, out, summed = flat(*arrays)
+    x, scale, residual, out, summed = flat(*arrays)
     scale = cpu_rows.parameter(ctx, scale, 1, columns, x.dtype)
     args = (out, x if summed is None else summed, x, cpu_rows.or_empty(residual, x), scale)
     ctx.parallel(rms_norm_rows, x.size // columns, *args, x.dtype.type(epsilon), streams, cost=2 * x.size)

@@ -113,7 +113,7 @@ def _settings(x: Any, epsilon: float) -> tuple[RowLayout, int, uint32, Any]:
 
 def forward(ctx: Context, *arrays: Any, epsilon: float = 1e-6) -> None:
     layout, rows, *settings = _settings(arrays[0], epsilon)
-    x, residual, scale, out, summed = flat(*arrays)
+    x, scale, residual, out, summed = flat(*arrays)
     blocks = layout.blocks(rows, cuda_rows.FORWARD_ROWS)
     args = (out, summed, x, residual, scale, layout.scratch(ctx, blocks), rows, *settings)
     ctx.launch(_forward_kernel(layout), blocks, layout.block, *args)

@@ -10,7 +10,7 @@ from toolkit.ops.norm.layer_norm.op import Optional, check_types, statistics_typ
 from toolkit.sharding import einsum_rule
 
 
-def _infer(x: TensorType, residual: Optional, scale: Optional, *, epsilon: float = 1e-6) -> tuple[Optional, ...]:
+def _infer(x: TensorType, scale: Optional, residual: Optional, *, epsilon: float = 1e-6) -> tuple[Optional, ...]:
     statistics_type(x, epsilon, scale=scale)
     check_types(x, residual=residual or x)
     return x, residual
@@ -19,22 +19,22 @@ def _infer(x: TensorType, residual: Optional, scale: Optional, *, epsilon: float
 def _infer_grad(
     x: TensorType, scale: Optional, out_grad: TensorType, summed_grad: Optional, **attrs: Any
 ) -> tuple[Optional, ...]:
-    _infer(x, None, scale, **attrs)
+    _infer(x, scale, None, **attrs)
     check_types(x, out_grad=out_grad, summed_grad=summed_grad or x)
     return x, scale
 
 
 def _backward(call: Call, out_grad: Tensor | None, summed_grad: Tensor | None) -> tuple[Tensor | None, ...]:
     if out_grad is None:
-        return summed_grad, summed_grad, None
+        return summed_grad, None, summed_grad
     normalised = call.x if call.type("residual") is None else call.summed
     x_grad, scale_grad = rms_norm_grad_op(normalised, call.scale, out_grad, summed_grad, **call.attrs)
-    return x_grad, x_grad, scale_grad
+    return x_grad, scale_grad, x_grad
 
 
 class _RmsNorm(Op):
     def saved_for(self, inputs: Any) -> tuple[str, ...]:
-        return ("x" if inputs[1] is None else "summed", "scale")
+        return ("x" if inputs[2] is None else "summed", "scale")
 
 
 rms_norm_grad_op = Op(
@@ -48,10 +48,10 @@ rms_norm_grad_op = Op(
 )
 rms_norm_op = _RmsNorm(
     "rms_norm",
-    inputs=("x", "residual", "scale"),
+    inputs=("x", "scale", "residual"),
     outputs=("out", "summed"),
     infer=_infer,
-    rule=einsum_rule("...1,...1,1->...1,...1"),
+    rule=einsum_rule("...1,1,...1->...1,...1"),
     saves=("x", "summed", "scale"),
     backward=_backward,
     grad=rms_norm_grad_op,
@@ -62,10 +62,10 @@ rms_norm_op = _RmsNorm(
 
 def rms_norm(x: Any, scale: Any = None, epsilon: float = 1e-6) -> Tensor:
     """x / sqrt(mean(x^2) + epsilon) * scale, along the last axis. For 16-bit x, `scale` may be float32."""
-    return rms_norm_op(x, None, scale, epsilon=epsilon)[0]
+    return rms_norm_op(x, scale, None, epsilon=epsilon)[0]
 
 
 def add_rms_norm(x: Any, residual: Any, scale: Any = None, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
     """``(rms_norm(x + residual), x + residual)`` in one pass. Both results are differentiable."""
     check_given(residual=residual)
-    return rms_norm_op(x, residual, scale, epsilon=epsilon)
+    return rms_norm_op(x, scale, residual, epsilon=epsilon)
