@@ -140,6 +140,7 @@ def test_a_checkpoint_resumes_on_another_mesh(tmp_path):
     ("changes", "message"),
     [
         ({"norm_placement": "both"}, "norm_placement: got 'both'"),
+        ({"router": tk.nn.Dropout()}, "router: got a module"),
         ({"kv_heads": 3}, "kv_heads: got 3"),
         ({"head_size": 5}, "head_size: got 5, wanted an even one"),
         ({"head_size": None, "heads": 6}, "heads: got 6"),

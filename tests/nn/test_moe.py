@@ -247,3 +247,7 @@ def test_a_nan_among_the_gates_reaches_its_token_alone():
     x = normal(24, WIDTH, dtype=tk.float64)
     x[5] = np.nan
     assert np.isnan(layer()(x).numpy()).any(1).tolist() == [token == 5 for token in range(24)]
+
+
+def test_a_std_of_zero_gives_zeros():
+    assert not any(each.numpy().any() for each in layer(shared_hidden=3, std=0).parameters())

@@ -9,6 +9,7 @@ from typing import Any
 from toolkit.core.arguments import check_integer, check_number
 from toolkit.nn.initial import check_sizes
 from toolkit.nn.mlp import ACTIVATIONS
+from toolkit.nn.module import Module
 from toolkit.nn.routers import Router
 from toolkit.ops.attention.rope.frequencies import checked_scaling
 from toolkit.ops.attention.shapes import LARGEST_HEAD_SIZE
@@ -121,6 +122,10 @@ class DecoderConfig:
         for layer in self.expert_layers or ():
             check_integer("expert_layers", layer, 0, self.layers - 1)
             check_integer("experts", self.experts, least=1)
+        if isinstance(self.router, Module):
+            raise ValueError(
+                "router: got a module, which all blocks would share; set each MoE layer's `choose` instead"
+            )
         self._check_heads()
 
     def _check_heads(self) -> None:

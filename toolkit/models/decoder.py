@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,7 +43,7 @@ class Block(Module):
             sizes = width, config.expert_hidden or config.inner_width, config.experts, config.k
             self.feed_forward = MoE(
                 *(*sizes, config.capacity_factor, config.groups, config.corr_bias, dtype, device),
-                router=copy.deepcopy(config.router),  # one that has parameters is not shared between layers
+                router=config.router,
                 activation=config.activation,
                 shared_hidden=config.shared_hidden,
                 max_imbalance=config.max_imbalance,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.core.arguments import check_integer
+from toolkit.core.arguments import check_integer, check_number
 from toolkit.core.creation import from_pieces
 from toolkit.core.random import host_generator
 from toolkit.core.tensor import Tensor
@@ -23,6 +23,10 @@ class Initializer:
 
     def normal(self, *shape: int, std: float) -> Tensor:
         return self._parameter(shape, lambda: host_generator().standard_normal(shape, np.float32) * np.float32(std))
+
+    def matrix(self, *shape: int, std: float | None, default_std: float) -> Tensor:
+        """For a layer whose caller may choose the `std`."""
+        return self.normal(*shape, std=default_std if std is None else check_number("std", std, least=0))
 
     def constant(self, *shape: int, value: float = 0) -> Tensor:
         return self._parameter(shape, lambda: np.full(shape, value, np.float32))

@@ -27,7 +27,7 @@ class Linear(Module):
     ) -> None:
         check_sizes(in_features=in_features, out_features=out_features)
         make = Initializer(dtype, device)
-        self.weight = make.normal(out_features, in_features, std=std or (3 * in_features) ** -0.5)
+        self.weight = make.matrix(out_features, in_features, std=std, default_std=(3 * in_features) ** -0.5)
         self.bias = make.constant(out_features) if bias else None
 
     def forward(self, x: Any) -> Tensor:

@@ -88,12 +88,12 @@ class MoE(Module):
         self.groups = groups if groups == "per_shard" else check_integer("groups", groups, least=1)
         self.max_imbalance = None if max_imbalance is None else check_number("max_imbalance", max_imbalance, least=1)
         make, is_gated = Initializer(dtype, device), check_activation(activation) == "swiglu"
-        self.router = make.normal(width, experts, std=std or width**-0.5)
+        self.router = make.matrix(width, experts, std=std, default_std=width**-0.5)
         if is_gated:
-            self.gate_weight = make.normal(experts, width, hidden, std=std or (3 * width) ** -0.5)
-        self.up_weight = make.normal(experts, width, hidden, std=std or (3 * width) ** -0.5)
+            self.gate_weight = make.matrix(experts, width, hidden, std=std, default_std=(3 * width) ** -0.5)
+        self.up_weight = make.matrix(experts, width, hidden, std=std, default_std=(3 * width) ** -0.5)
         self.up_bias = None if is_gated else make.constant(experts, hidden)
-        self.down_weight = make.normal(experts, hidden, width, std=std or (3 * hidden) ** -0.5)
+        self.down_weight = make.matrix(experts, hidden, width, std=std, default_std=(3 * hidden) ** -0.5)
         self.down_bias = None if is_gated else make.constant(experts, width)
         self.corr_bias = (
             Initializer(compute_dtype(make.dtype), device).constant(experts).detach() if corr_bias else None
