@@ -41,6 +41,12 @@ def _step_count(text: str) -> int:
     return int(text)
 
 
+def _seed(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"got {text!r}, wanted a whole number of at least 0")
+    return int(text)
+
+
 def _temperature(text: str) -> float:
     if not 0 <= float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"got {text!r}, wanted a number of at least 0")
@@ -68,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument(
         "--temperature", type=_temperature, default=0.0, metavar="T", help="default: 0, the likeliest token"
     )
-    generate.add_argument("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
+    generate.add_argument("--seed", type=_seed, default=0, metavar="N", help="default: %(default)s")
 
     demo.add_argument(
         "--model", choices=list(SMALL), help="a published architecture, in small; default: nn.Transformer"

@@ -262,3 +262,9 @@ def test_rounding_is_no_false_alarm(name, dtype):
     arrays = [normal(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
     report = tk.check_rule(function, *arrays, mesh=GRID, samples=15, device="cpu")
     assert report, report
+
+
+def test_a_name_means_the_public_function_where_that_prepares_its_op():
+    arrays = np.random.default_rng(0).random((7, 4)), np.random.default_rng(1).random((3, 4, 5)), np.array([3, 0, 4])
+    report = tk.check_rule("grouped_matmul", *arrays, mesh=tk.Mesh({"a": 2}), samples=20, device="cpu")
+    assert report.ok, report

@@ -31,6 +31,8 @@ RECORDED = {
 }
 _WIDER = {"hidden_size": 36, "num_attention_heads": 6, "num_key_value_heads": 2, "num_hidden_layers": 4}
 VARIANTS = [
+    ("ernie4_5_moe", RECORDED["ernie4_5_moe"] | {"output_router_logits": True, "router_aux_loss_coef": 0.5}),
+    ("deepseek_v3", _DEEPSEEK | {"norm_topk_prob": None, "rope_interleave": None, "n_shared_experts": 0}),
     ("gpt2", RECORDED["gpt2"] | {"tie_word_embeddings": False, "scale_attn_weights": False, "n_inner": None}),
     ("llama", _LLAMA | _WIDER | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     ("llama", _LLAMA | {"rope_parameters": _YARN | {"beta_fast": 2.0, "beta_slow": 0.5, "truncate": False}}),

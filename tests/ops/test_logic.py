@@ -60,3 +60,9 @@ def test_a_star_import_leaves_pythons_own_functions():
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(tk.tensor([1, 2], tk.int32, "cpu"))
+
+
+def test_the_product_of_masks_is_a_mask_and_stack_promotes(device):
+    a, b = tk.tensor([True, False], device=device), np.array([True, True])
+    assert (~(a * b)).tolist() == (~(b * a)).tolist() == [False, True]
+    assert tk.stack([a, a * 2.5]).tolist() == [[1, 0], [2.5, 0]]

@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from toolkit import ops
+from toolkit.core import registry
 from toolkit.core.creation import host_values, tensor
 from toolkit.core.op import Op
 from toolkit.core.random import key_source
@@ -23,6 +25,18 @@ from toolkit.devices import get_device
 from toolkit.dtypes import FLOATS, INDICES, int64
 
 Arrays = dict[str, np.ndarray]
+_PREPARED: dict[str, Callable[..., Any]] = {
+    each.__name__: each
+    for each in (
+        ops.add_rms_norm,
+        ops.grouped_matmul,
+        ops.linear_cross_entropy,
+        ops.rope,
+        ops.split_layer_norm,
+        ops.split_rms_norm,
+    )
+}
+"""These names mean the functions, which take other arguments than the ops behind them."""
 Cuts = tuple[tuple[int, int], ...]
 """Pairs of a length and a shorter one. Axes of equal length are cut alike, since the op may need them equal."""
 
@@ -31,6 +45,8 @@ class Subject:
     def __init__(self, op: Any, examples: Sequence[Any], attrs: Mapping[str, Any], device: str | None) -> None:
         if not isinstance(op, str) and not callable(op):
             raise TypeError(f"op: got {type(op).__name__}, wanted an Op, an op's name or a function of tensors")
+        if isinstance(op, str) and op in _PREPARED and not registry.is_users(op):
+            op = _PREPARED[op]
         self.op = rule(op).op if isinstance(op, str | Op) else None
         self.function: Callable[..., Any] = self.op or op
         self.name = self.op.name if self.op else getattr(op, "__name__", "the function")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import warnings
 from typing import Any
 
@@ -29,9 +30,17 @@ def register(op: Any) -> None:
         ops[op.name] = op
 
 
+def is_users(name: str) -> bool:
+    return name in _namesakes or (name in ops and ops[name].is_users)
+
+
 def find(name: str) -> Any:
     if name not in ops:
-        raise ValueError(f"name: got {name!r}, wanted one of {', '.join(sorted(ops))}")
+        nearest = ", ".join(difflib.get_close_matches(str(name), sorted(ops), n=5, cutoff=0))
+        raise ValueError(
+            f"name: got {name!r}, wanted one of the ops, such as {nearest}. A function that is made of several ops "
+            "has no rule of its own: pass it to tk.check_rule, or print its program from tk.to_static"
+        )
     if name in _namesakes and name not in _FIRST_RELEASE:
         return _namesakes[name]
     if name in _namesakes:

@@ -29,7 +29,11 @@ class OpRule:
             None if spec is None else TensorType(spec.shape, int32 if name in self.op.integer_inputs else float32)
             for name, spec in zip(self.op.inputs, given, strict=True)
         ]
-        shapes = [each and each.shape for each in self.op.output_types(types, attrs)]
+        try:
+            shapes = [each and each.shape for each in self.op.output_types(types, attrs)]
+        except (TypeError, ValueError) as error:
+            error.add_note(f"The rule takes the arguments of {self.op!r}, which a function in tk.ops may prepare.")
+            raise
         return ask_rule(self.op, self.op.rule, given, shapes, attrs)
 
     def reverse(self, inputs: Sequence[Spec | None], outputs: Sequence[Spec | None], **attrs: Any) -> RuleResult:

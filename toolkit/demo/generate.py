@@ -23,6 +23,8 @@ def run_generate(
         from tokenizers.decoders import DecodeStream
     except ImportError as error:
         raise ImportError('it needs a tokenizer: pip install "numba-mesh-toolkit[hub]"') from error
+    if prompt.encode(errors="ignore").decode() != prompt:
+        raise ValueError("the prompt has bytes that are not text in this terminal's encoding")
     ends = read_json(find_file(name, "config.json")).get("eos_token_id")
     path = find_file(name, "tokenizer.json")
     try:

@@ -112,7 +112,7 @@ class _Cast(type):
         return _on_symbols(cls.plain, _CASTS[cls.plain])(*args)
 
     def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, cls.plain)
+        return isinstance(value, cls.plain) or (cls.plain is float and isinstance(value, Symbol))
 
 
 class _Module:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+import operator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ from toolkit.nn.mlp import MLP
 from toolkit.nn.module import Module
 from toolkit.nn.moe import MoE, Routing
 from toolkit.ops.elementwise.logic import where
+from toolkit.ops.moe.assign.op import assign_op
 from toolkit.program.recompute import recompute
 from toolkit.sharding import Replicate, Shard, Spec
 
@@ -80,6 +83,10 @@ def _add_and_norm(norm: Module, update: Tensor, x: Tensor) -> tuple[Tensor, Tens
         return norm(x, update)
     summed = x + update
     return norm(summed), summed
+
+
+def _total(terms: Iterable[Tensor]) -> Tensor:
+    return functools.reduce(operator.add, terms)
 
 
 class Decoder(LanguageModel):
@@ -183,13 +190,14 @@ class Decoder(LanguageModel):
         return loss + self._aux_loss(found) * config.aux_loss_weight if found and is_balanced else loss
 
     def _aux_loss(self, routings: list[Routing]) -> Tensor:
-        def total(name: str) -> Tensor:
-            first, *others = (getattr(routing, name) for routing in routings)
-            return sum(others, first)
-
-        if self.config.pooled_aux_loss:
-            return ops.moe_aux_loss(total("gates"), total("expert_offset")) / len(routings) ** 2
-        return total("aux_loss") / len(routings)
+        config, layers = self.config, len(routings)
+        if not config.pooled_aux_loss:
+            return _total(routing.aux_loss for routing in routings) / layers
+        gates, offsets = _total(each.gates for each in routings), (each.expert_offset for each in routings)
+        if config.corr_bias:  # transformers counts the choices that the gates alone would make
+            choices = (each.gates.detach().topk(config.k).indices for each in routings)
+            offsets = (assign_op(each, experts=config.experts)[2][0].cumsum(0) for each in choices)
+        return ops.moe_aux_loss(gates, _total(offsets)) / layers**2
 
     def new_cache(self, batch: int, capacity: int) -> KVCache:
         """Room for `capacity` tokens, placed as attention wants its keys."""

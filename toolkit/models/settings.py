@@ -28,7 +28,9 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 class Settings:
-    """Each reader takes the default that transformers has. Null counts as absent, except for `optional`."""
+    """Each reader takes the default that transformers has. Null counts as absent, except that it turns a flag or an
+    optional size off.
+    """
 
     def __init__(self, values: Mapping[str, Any], ignore: Sequence[str]) -> None:
         self._values = {name: value for name, value in values.items() if not matches(str(name), ignore)}
@@ -51,7 +53,8 @@ class Settings:
         return check_number(name, self._get(name, default), least=0)
 
     def flag(self, name: str, default: bool) -> bool:
-        return bool(self.one_of(name, default, not default))
+        self.one_of(name, default, not default)
+        return bool(self.optional(name, default))
 
     def one_of(self, name: str, *allowed: Any) -> Any:
         """The first is the default."""

@@ -77,7 +77,7 @@ def _checked_files(path: Path, uses: Mapping[str, list[_Use]], table: str, ignor
             (located.name.removeprefix(each) for each in _BASE_PREFIXES if located.name.startswith(each)), located.name
         )
         is_tied_head = name == HEAD and HEAD not in uses
-        if name not in uses and (matches(located.name, ignore) or matches(name, _CONSTANTS)):
+        if name not in uses and (matches(located.name, ignore) or matches(name, _CONSTANTS) or 0 in located.shape):
             continue
         first = files.setdefault(table if is_tied_head else name, located)
         if first is not located and not np.array_equal(first.read(), located.read()):

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from toolkit.core.arguments import check_integer
+from toolkit.core.arguments import check_dtype, check_integer, check_shape
 from toolkit.core.creation import as_tensors
+from toolkit.core.tape import is_recorded
 from toolkit.core.tensor import Tensor
 from toolkit.dtypes import float32, int64
 from toolkit.nn.initial import check_sizes
@@ -65,7 +66,11 @@ class KVCache:
         """Store the new tokens' k and v, and give their causal attention over all the tokens so far."""
         check_integer("layer", layer, 0, len(self.keys) - 1)
         _, q, k, v = as_tensors(self.length, q, k, v)
-        for held, new in (self.keys[layer], k), (self.values[layer], v):
+        if is_recorded([k, v]):
+            raise RuntimeError("KVCache: it takes no gradients; decode under tk.no_grad()")
+        for name, held, new in ("k", self.keys[layer], k), ("v", self.values[layer], v):
+            check_shape(f"KVCache: {name}", new, held.shape[0], "length", *held.shape[2:])
+            check_dtype(f"KVCache: {name}", new, held.dtype)
             if held.mesh is None and new.mesh is not None:
                 raise ValueError(f"KVCache: got keys on {new.mesh}, but it is on one device; make it with that mesh")
             cache_write_op(held, new, self.length)
@@ -75,7 +80,7 @@ class KVCache:
 
     def advance(self, count: int) -> None:
         """End a step of `count` tokens."""
-        self.length += check_integer("count", count, least=0)
+        self.length += check_integer("count", count, 0, self.capacity)
 
     def reset(self) -> None:
         """Start again, in the same memory."""

@@ -44,7 +44,7 @@ functions.accumulate_in_float32 = running_sum.accumulate_in_float32
 
 functions.add = arithmetic.add
 functions.subtract = arithmetic.subtract
-functions.multiply = arithmetic.multiply
+functions.multiply = logic.times
 functions.divide = arithmetic.divide
 functions.matmul = matmul.matmul
 functions.power = arithmetic.power

@@ -78,7 +78,9 @@ def compare_plans(
     It tries the meshes whose axes divide the batch, the heads and the experts.
     """
     if not isinstance(config, TransformerConfig):
-        raise TypeError(f"config: got {type(config).__name__}, wanted a tk.nn.TransformerConfig such as model.config")
+        raise TypeError(
+            f"config: got {type(config).__name__}, wanted a tk.nn.TransformerConfig; for other models, use tk.price"
+        )
     chip, devices = as_hardware(hardware), check_integer("devices", devices, least=1)
     tokens = config.context if length is None else check_integer("length", length, 1, config.context)
     ids = Tensor(replicated((check_integer("batch", batch, least=1), tokens)), int32, get_device("meta"), [])

@@ -12,7 +12,7 @@ from toolkit.core.creation import as_tensors
 from toolkit.core.tensor import Tensor
 from toolkit.dtypes import FLOATS, boolean, float64, int64
 from toolkit.ops.builders.op import elementwise
-from toolkit.ops.elementwise.arithmetic import keeping_dtype
+from toolkit.ops.elementwise.arithmetic import keeping_dtype, multiply
 from toolkit.ops.memory.constants import arange, full
 
 RELATIONS = {
@@ -132,3 +132,10 @@ def triu(x: Any, diagonal: int = 0) -> Tensor:
     """With zeros below that diagonal of the last two axes."""
     x, row, column = _offsets(x, diagonal)
     return masked_fill(x, column < row, 0)
+
+
+def times(left: Any, right: Any) -> Tensor:
+    """The product of two masks is a mask."""
+    if getattr(left, "dtype", None) == boolean and getattr(right, "dtype", None) == boolean:
+        return bitwise("and", left, right)
+    return multiply(left, right)

@@ -10,6 +10,7 @@ from typing import Any
 from toolkit.core.arguments import check_axis, check_integer, check_shape
 from toolkit.core.creation import as_tensors
 from toolkit.core.tensor import Tensor
+from toolkit.ops.builders.declaration import common_dtype
 from toolkit.ops.memory.constants import full
 from toolkit.ops.views.op import broadcast_to, concatenate
 from toolkit.sharding import Replicate, Shard
@@ -65,6 +66,8 @@ def stack(tensors: Sequence[Any], dim: int = 0) -> Tensor:
     parts = as_tensors(*tensors)
     for each in parts:
         check_shape("tensors", each, *parts[0].shape)
+    if len(dtypes := {each.dtype for each in parts}) > 1:
+        parts = [each.astype(common_dtype(list(dtypes))) for each in parts]
     return concatenate([unsqueeze(each, dim) for each in parts], dim)
 
 
