@@ -105,10 +105,11 @@ def check_model(weights, results, device, mesh=None, ids=IDS, prompt=PROMPT):
     assert_close(loss, expected["loss"], tolerance=1e-5)
     gradients = tk.models.from_pretrained(results / "gradients", "cpu").state_dict()
     for name, parameter in model.named_parameters():
-        # Terms cancel, so beside 1e-3 of itself an element may be off by that of its tensor's or its row's mean one.
-        # A key's bias has no gradient but rounding.
+        # A matrix's gradient is a sum of outer products, whose terms cancel. So beside 1e-3 of itself, an element may
+        # be off by that of the mean one in its row or its column. A key's bias has no gradient but rounding.
         sizes = np.abs(gradients[name.replace(".k.bias", ".q.bias")].numpy())
-        scale = sizes.mean() if name.endswith(".k.bias") else np.maximum(sizes.mean(), sizes.mean(-1, keepdims=True))
+        lines = np.maximum(sizes.mean(0), sizes.mean(-1, keepdims=True))
+        scale = sizes.mean() if name.endswith(".k.bias") else lines
         wanted = gradients[name].numpy()
         errors = np.abs(parameter.grad.numpy() - wanted) / (np.abs(wanted) + scale + np.finfo(np.float32).tiny)
         assert errors.max() <= 1e-3, name  # false for a NaN

@@ -66,3 +66,11 @@ def test_the_product_of_masks_is_a_mask_and_stack_promotes(device):
     a, b = tk.tensor([True, False], device=device), np.array([True, True])
     assert (~(a * b)).tolist() == (~(b * a)).tolist() == [False, True]
     assert tk.stack([a, a * 2.5]).tolist() == [[1, 0], [2.5, 0]]
+
+
+@pytest.mark.parametrize(
+    "formula", [lambda x: x.clamp(0), lambda x: x.clamp(max=2**40), lambda x: x.clamp(-1, 2**60), lambda x: x**1]
+)
+def test_python_integers_leave_integers_exact(formula):
+    found = formula(tk.tensor(np.array([2**33 + 1]), device="cpu"))
+    assert (found.dtype, found.item()) == (tk.int64, 2**33 + 1)

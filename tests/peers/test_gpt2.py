@@ -66,7 +66,7 @@ def with_running_sums(generator):
 def cuda_noises():
     """The cpu starts a new sum every 256 products. Thousands in one sum round more than the parameters do."""
     noisy = with_running_sums(np.random.default_rng(1))
-    with mock.patch.object(launch, "_gemm", lambda family: noisy), mock.patch.object(matmul_op, "plans", {}):
+    with mock.patch.object(launch, "gemm_for", lambda family: noisy), mock.patch.object(matmul_op, "plans", {}):
         return parameter_noise(lambda: tk.nn.load_gpt2(NAME, "cpu"), results)
 
 

@@ -27,9 +27,9 @@ def smollm2(tmp_path_factory):
     transformers, folder = pytest.importorskip("transformers"), tmp_path_factory.mktemp("smollm2")
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     ids = np.array([tokenizer.encode("A prism splits white light into colours, because")])
-    families.write_results(
-        transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype="float32"), folder, ids, ids
-    )
+    # Some of transformers' own float32 gradients are 3e-3 off these.
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype="float64")
+    families.write_results(model, folder, ids, ids)
     return folder, ids, tokenizer
 
 

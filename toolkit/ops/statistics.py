@@ -28,8 +28,10 @@ def _variance_backward(grad: Any, x: Any, correction: float) -> Any:
     return (x - x.mean()) * (2 * grad / max(x.size - correction, 0))
 
 
-def _deviation_backward(grad: Any, x: Any, correction: float, *, out: Any) -> Any:
-    return _variance_backward(np.where(out == 0, 0, grad / (2 * out)), x, correction)
+def _deviation_backward(grad: Any, x: Any, correction: float) -> Any:
+    """The deviation is found again, since a 16-bit result has been rounded."""
+    root = math.sqrt(_variance(x, correction))
+    return _variance_backward(np.where(root == 0, 0, grad / (2 * root)), x, correction)
 
 
 _min = reduction("min", lambda x: x.min(), lambda grad, x, *, out: (x == out) * (grad / (x == out).sum()))

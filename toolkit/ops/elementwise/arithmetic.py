@@ -11,7 +11,7 @@ import numpy as np
 
 from toolkit.core.creation import as_tensors
 from toolkit.core.tensor import Tensor
-from toolkit.dtypes import FLOATS
+from toolkit.dtypes import FLOATS, int64
 from toolkit.ops.builders.op import elementwise
 
 add = elementwise("add", lambda left, right: left + right, lambda grad: (grad, grad))
@@ -77,6 +77,11 @@ floor_divide = functools.partial(_refusing_zero, floor_divide_op)
 remainder = functools.partial(_refusing_zero, remainder_op)
 
 
+def _is_float(value: Any) -> bool:
+    """NumPy takes None for float64, so that is no default for a missing dtype."""
+    return isinstance(value, float) or getattr(value, "dtype", int64) in FLOATS
+
+
 def power(x: Any, exponent: Any) -> Tensor:
     """As in PyTorch, integers to the power of a whole number stay integers."""
     if isinstance(x, Tensor) and isinstance(exponent, numbers.Real):
@@ -85,7 +90,7 @@ def power(x: Any, exponent: Any) -> Tensor:
         if exponent == 2 and x.dtype in FLOATS:
             return square_op(x)
     result = power_op(x, exponent)
-    if not any(isinstance(each, float) or getattr(each, "dtype", None) in FLOATS for each in (x, exponent)):
+    if not any(map(_is_float, (x, exponent))):
         raise TypeError("exponent: got a tensor of integers for a base of integers; make one of the two a float")
     return result
 
@@ -129,8 +134,7 @@ def clamp(x: Any, min: Any = None, max: Any = None) -> Tensor:
     if min is None and max is None:
         raise TypeError("clamp: got None for both min and max, wanted at least one")
     (x,) = as_tensors(x)
-    given = max if min is None else min
-    if x.dtype in FLOATS or isinstance(given, float) or getattr(given, "dtype", None) in FLOATS:
+    if any(map(_is_float, (x, min, max))):
         return clamp_op(x, -math.inf if min is None else min, math.inf if max is None else max)
     x = x if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)

@@ -59,7 +59,10 @@ def _infer_scatter(x: TensorType, index: TensorType, src: TensorType, *, dim: in
 
 def _gather_backward(call: Call, grad: Tensor) -> tuple[Tensor, None]:
     length, like = call.type("x").shape[call.attrs["dim"]], call.spec("x").placements
-    return scatter_sum_op(grad, call.index, length=length, like=like, **call.attrs), None
+    index, attrs = call.index, call.attrs
+    if attrs.get("lowest"):
+        grad, index, attrs = grad.masked_fill(index < 0, 0), index.clamp(0), {"dim": attrs["dim"]}
+    return scatter_sum_op(grad, index, length=length, like=like, **attrs), None
 
 
 def _surviving(index: Tensor, like: Tensor, dim: int) -> Tensor:
