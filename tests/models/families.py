@@ -83,6 +83,8 @@ def write_results(model, folder, ids, prompt):
         prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=None
     )
     found = model(torch.tensor(ids), labels=torch.tensor(ids))
+    if model.dtype == torch.float64:  # its own loss is always float32
+        found.loss = torch.nn.functional.cross_entropy(found.logits[:, :-1].mT, torch.tensor(ids[:, 1:]))
     found.loss.backward()
     results = {"logits": found.logits.detach().numpy(), "loss": found.loss.detach().numpy(), "tokens": tokens.numpy()}
     for parameter in model.parameters():

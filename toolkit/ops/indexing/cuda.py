@@ -53,7 +53,7 @@ def element_for(errors, index, entry, layout):
     line, column = divmod32(entry, inner)
     outer, _ = divmod32(line, count)
     place = checked_place(errors, load(index, entry), axis)
-    return int32(EMPTY if place == EMPTY else (outer * axis.held + place) * inner + column)
+    return int32(EMPTY) if place == EMPTY else int32((outer * axis.held + place) * inner + column)
 
 
 def _layout(index: DeviceArray, axis: Axis) -> tuple[Axis, int, int]:
