@@ -309,7 +309,7 @@ class FakeGpu:
     def cuModuleLoadData(self, image):
         require(image in self.assembled, "INVALID_IMAGE")
         module = Module(self.current, *self.assembled[image])
-        major, minor = module.capability
+        major, minor = module.capability[:2]
         require(major == self.capability[0] and minor <= self.capability[1], "NO_BINARY_FOR_GPU")
         self.modules[handle := next(self._handles)] = module
         return *SUCCESS, driver.CUmodule(handle)

@@ -10,9 +10,10 @@ import warnings
 from toolkit import interrupts
 from toolkit.devices.base import Device, MetaDevice
 from toolkit.jit import compiling
+from toolkit.jit.target import HOPPER
 
 NAMES = ("cuda", "emulator", "cpu", "meta")
-_EMULATOR = re.compile(r"emulator(?::sm_(75|80|86|89|90|100|120))?")
+_EMULATOR = re.compile(r"emulator(?::sm_(75|80|86|89|90|90a|100|120))?")
 _devices: dict[str, Device] = {}
 _opening = threading.RLock()
 
@@ -58,14 +59,14 @@ def device_problem(name: str) -> str | None:
 def _open(name: str) -> Device:
     emulated = _EMULATOR.fullmatch(name) if isinstance(name, str) else None
     if not emulated and name not in NAMES:
-        others = "80, 86, 89, 90, 100, 120"
+        others = "80, 86, 89, 90, 90a, 100, 120"
         raise ValueError(f"device: got {name!r}, wanted one of {NAMES}, or 'emulator:sm_75' (also {others})")
     if problem := device_problem(name):
         raise RuntimeError(f"device {name!r} is not available: {problem}")
     if emulated:
         from toolkit.devices.emulated import EmulatorDevice
 
-        return EmulatorDevice(name, divmod(int(emulated[1] or 80), 10))
+        return EmulatorDevice(name, HOPPER if emulated[1] == "90a" else divmod(int(emulated[1] or 80), 10))
     if name == "cuda":
         from toolkit.devices.cuda import CudaDevice
 

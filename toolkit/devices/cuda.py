@@ -167,6 +167,6 @@ class CudaDevice(KernelDevice):
                 raise TypeError(f"{kernel.py_func.__name__} has argument extensions; convert its arguments instead")
             known = self._kernels.setdefault(kernel, {})
             if key not in known:
-                specialization = specializing.specialize(kernel, args, type_array, self.compute_capability)
+                specialization = specializing.specialize(kernel, args, type_array, self.target.compiled_for)
                 known[key] = LoadedKernel(kernel, specialization, fields, self.target)
             return known[key]

@@ -61,4 +61,4 @@ def query_target(index: int) -> Target:
         shared_bytes_per_block=ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
     )
     capability = ask("COMPUTE_CAPABILITY_MAJOR"), ask("COMPUTE_CAPABILITY_MINOR")
-    return Target(capability, ask("MULTIPROCESSOR_COUNT"), limits)
+    return Target(capability, ask("MULTIPROCESSOR_COUNT"), limits, has_wgmma=capability == (9, 0))

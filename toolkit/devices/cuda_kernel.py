@@ -51,7 +51,7 @@ class LoadedKernel:
         self._parameters = ctypes.addressof(self._addresses) if sizes else 0
         self._lock = threading.Lock()
 
-        assembly = compiler.assemble(self._ptx, target.compute_capability)
+        assembly = compiler.assemble(self._ptx, target.compiled_for)
         (self._module,) = checked(driver.cuModuleLoadData(assembly.cubin))
         (self._function,) = checked(driver.cuModuleGetFunction(self._module, self._name.encode()))
         self._static_bytes = assembly.shared_bytes
@@ -70,7 +70,7 @@ class LoadedKernel:
         if (block, dynamic_bytes) in self._allowed:
             return
         self._target.check_launch(grid, block, self._static_bytes + dynamic_bytes)
-        check_block(kernel, self._ptx, self._directives, block, self._target.compute_capability)
+        check_block(kernel, self._ptx, self._directives, block, self._target.compiled_for)
         with self._lock:  # or one thread could lower the limit that another has just raised
             if dynamic_bytes > self._dynamic_limit:
                 self._set(_Attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic_bytes)
@@ -87,7 +87,7 @@ class LoadedKernel:
         if not (code := self._read("errcode", stream)):
             return
         checked(driver.cuMemsetD32Async(self._variable("errcode"), 0, 1, stream))
-        capability = self._target.compute_capability
+        capability = self._target.compiled_for
         kind, args, place = numba_compat.raised_by(kernel.py_func, self._argtypes, code, capability)
         where = "{1}, line {2}, in {0}".format(*place) if place else kernel.py_func.__name__
         if f"{self._name}__tidx__" in self._ptx:  # linking CUDA C++ drops what no kernel reads

@@ -12,7 +12,9 @@ from toolkit.devices.cpu import host_block
 from toolkit.devices.graph import capturing, refuse_in_capture
 from toolkit.devices.kernel_device import KernelDevice, kernel_dtype
 from toolkit.devices.pool import Pool
+from toolkit.jit.limits import Architecture
 from toolkit.jit.target import emulated_target
+from toolkit.jit.tensor_map import TensorMap
 
 
 def _host_view(array: DeviceArray, dtype: np.dtype) -> np.ndarray:
@@ -22,6 +24,8 @@ def _host_view(array: DeviceArray, dtype: np.dtype) -> np.ndarray:
 def _argument(value: Any) -> Any:
     if isinstance(value, DeviceArray):
         return _host_view(value, kernel_dtype(value.dtype))
+    if isinstance(value, TensorMap):
+        return value.of(_argument(value.array))
     if isinstance(value, tuple):
         items = map(_argument, value)
         return value._make(items) if hasattr(value, "_make") else tuple(items)
@@ -31,8 +35,8 @@ def _argument(value: Any) -> Any:
 
 
 class EmulatorDevice(KernelDevice):
-    def __init__(self, name: str, compute_capability: tuple[int, int]) -> None:
-        self.name, self.target = name, emulated_target(compute_capability)
+    def __init__(self, name: str, architecture: Architecture) -> None:
+        self.name, self.target = name, emulated_target(architecture)
         self.pool = Pool(host_block)
 
     def _allocate(self, nbytes: int) -> np.ndarray:
@@ -50,4 +54,4 @@ class EmulatorDevice(KernelDevice):
         return _host_view(array, array.dtype).copy()
 
     def _start(self, kernel: Any, grid: Any, block: Any, args: tuple[Any, ...], shared_bytes: int) -> None:
-        emulator.run(kernel, grid, block, _argument(args), shared_bytes, self.compute_capability)
+        emulator.run(kernel, grid, block, _argument(args), shared_bytes, self.target.compiled_for)

@@ -14,8 +14,8 @@ from toolkit.jit import specializing
 from toolkit.jit.compiler import assemble
 from toolkit.jit.compiling import compile_lock
 from toolkit.jit.kernel_limits import check_block
-from toolkit.jit.limits import ComputeCapability, Dim3
-from toolkit.jit.target import emulated_target
+from toolkit.jit.limits import Architecture, Dim3
+from toolkit.jit.target import HOPPER, emulated_target
 
 Shape = int | Sequence[int]
 
@@ -35,7 +35,7 @@ def launch(
     block: Shape,
     *args: Any,
     shared_bytes: int = 0,
-    compute_capability: ComputeCapability = (8, 0),
+    compute_capability: Architecture = (8, 0),
     sanitize: bool = True,
 ) -> Profile:
     """Run a `@cuda.jit` kernel, or PTX text with one kernel, on NumPy arrays, which it changes in place.
@@ -46,10 +46,10 @@ def launch(
     and the use of a value that a shuffle took from an absent lane.
     """
     result = Profile()
-    capability = _integers("compute_capability", compute_capability, (2,), "a pair such as (8, 0)")
+    capability = _architecture(compute_capability)
     (shared_bytes,) = _integers("shared_bytes", [shared_bytes], (1,), "an integer")
     profiles = [result, *(profile for profile, _ in open_profiles.get())]
-    _launch(kernel_or_ptx, grid, block, args, shared_bytes, (capability[0], capability[1]), profiles, sanitize)
+    _launch(kernel_or_ptx, grid, block, args, shared_bytes, capability, profiles, sanitize)
     return result
 
 
@@ -59,7 +59,7 @@ def run(
     block: Shape,
     args: Sequence[Any],
     shared_bytes: int,
-    compute_capability: ComputeCapability,
+    compute_capability: Architecture,
 ) -> None:
     """Launch with only bounds and alignment checked, and nothing counted, unless a `profile` block is open."""
     entries = open_profiles.get()
@@ -73,7 +73,7 @@ def _launch(
     block: Shape,
     args: Sequence[Any],
     shared_bytes: int,
-    capability: ComputeCapability,
+    capability: Architecture,
     profiles: list[Profile],
     sanitize: bool,
 ) -> None:
@@ -108,13 +108,20 @@ def _integers(name: str, values: Any, lengths: tuple[int, ...], wanted: str) -> 
     return integers
 
 
+def _architecture(given: Any) -> Architecture:
+    if isinstance(given, tuple | list) and tuple(given) == HOPPER:
+        return HOPPER
+    major, minor = _integers("compute_capability", given, (2,), f"a pair such as (8, 0), or {HOPPER}")
+    return major, minor
+
+
 def _dim3(name: str, shape: Any) -> Dim3:
     sizes = shape if isinstance(shape, tuple | list) else [shape]
     x, y, z, *_ = *_integers(name, sizes, (1, 2, 3), "an integer, or a tuple of one to three"), 1, 1
     return x, y, z
 
 
-def _specialize(kernel: Any, args: Sequence[Any], capability: ComputeCapability) -> _Specialization:
+def _specialize(kernel: Any, args: Sequence[Any], capability: Architecture) -> _Specialization:
     key = capability, *map(type_key, args)
     try:
         return _specializations[kernel][key]

@@ -17,7 +17,7 @@ from toolkit.display import Displayable
 from toolkit.emulator.layout import LANES, TOTALS, Access
 from toolkit.emulator.program import Program
 from toolkit.jit import compiler, limits
-from toolkit.jit.limits import ComputeCapability, Dim3
+from toolkit.jit.limits import Architecture, Dim3
 from toolkit.jit.sites import SourceLine, own_lines
 
 SECTOR_BYTES = 32
@@ -114,7 +114,7 @@ class Launch:
     grid: Dim3
     block: Dim3
     shared_bytes: int  # dynamic
-    compute_capability: ComputeCapability
+    compute_capability: Architecture
     _source_lines: list[SourceLine] = field(repr=False)
     _table: np.ndarray = field(repr=False)
     _accesses: np.ndarray = field(repr=False)

@@ -14,7 +14,7 @@ from toolkit import interrupts
 from toolkit.jit import compiling, numba_compat
 from toolkit.jit.cache import cached, digest
 from toolkit.jit.fingerprint import compiler_source, describe_types, kernel_key
-from toolkit.jit.limits import ComputeCapability
+from toolkit.jit.limits import Architecture, architecture_name
 
 INSTALL = 'pip install "numba-mesh-toolkit[cu13]" (or "numba-mesh-toolkit[cu12]" for a CUDA 12 driver)'
 RESOURCES = struct.Struct("<4q")
@@ -58,7 +58,7 @@ def _missing_compiler() -> str | None:
     return None
 
 
-def compile_kernel(kernel: Any, argtypes: Sequence[Any], compute_capability: ComputeCapability) -> str:
+def compile_kernel(kernel: Any, argtypes: Sequence[Any], compute_capability: Architecture) -> str:
     """Self-contained PTX with line information for a `@cuda.jit` kernel."""
     if problem := missing_compiler():
         raise ImportError(problem)
@@ -67,7 +67,7 @@ def compile_kernel(kernel: Any, argtypes: Sequence[Any], compute_capability: Com
         return cached("ptx", key, lambda: _compile(kernel, tuple(argtypes), compute_capability).encode()).decode()
 
 
-def _compile(kernel: Any, argtypes: tuple[Any, ...], compute_capability: ComputeCapability) -> str:
+def _compile(kernel: Any, argtypes: tuple[Any, ...], compute_capability: Architecture) -> str:
     chosen = kernel.targetoptions
     options = {name: chosen[name] for name in ("fastmath", "opt", "launch_bounds", "debug") if name in chosen}
     options |= {"lineinfo": not chosen.get("debug"), "cc": compute_capability}
@@ -91,10 +91,10 @@ def _compile(kernel: Any, argtypes: tuple[Any, ...], compute_capability: Compute
 
 
 @contextlib.contextmanager
-def _linker(compute_capability: ComputeCapability, *options: str) -> Iterator[tuple[Any, int]]:
+def _linker(compute_capability: Architecture, *options: str) -> Iterator[tuple[Any, int]]:
     from cuda.bindings import nvjitlink
 
-    arguments = ["-arch=sm_{}{}".format(*compute_capability), *options]
+    arguments = [architecture_name(compute_capability, "-arch=sm_"), *options]
     handle = nvjitlink.create(len(arguments), arguments)
     try:
         yield nvjitlink, handle
@@ -112,7 +112,7 @@ def _output(nvjitlink: Any, handle: int, name: str) -> bytes:
     return bytes(buffer)
 
 
-def _link_to_ptx(parts: list[Any], compute_capability: ComputeCapability) -> str:
+def _link_to_ptx(parts: list[Any], compute_capability: Architecture) -> str:
     with _linker(compute_capability, "-lto", "-ptx", "-lineinfo") as (nvjitlink, handle):
         for part in parts:
             code = bytes(getattr(part, "code", part))
@@ -121,7 +121,7 @@ def _link_to_ptx(parts: list[Any], compute_capability: ComputeCapability) -> str
         return _output(nvjitlink, handle, "linked_ptx").decode().rstrip("\0")
 
 
-def assemble(ptx: str, compute_capability: ComputeCapability) -> Assembly:
+def assemble(ptx: str, compute_capability: Architecture) -> Assembly:
     """Run NVIDIA's assembler on PTX; `cuda` loads this cubin. Raises RuntimeError, with its log, if it refuses."""
     if problem := missing_compiler():
         raise ImportError(problem)
@@ -134,14 +134,14 @@ def assemble(ptx: str, compute_capability: ComputeCapability) -> Assembly:
     return Assembly(registers, spills, stack, shared_bytes, stored[RESOURCES.size :])
 
 
-def _as_ltoir(ptx: str, compute_capability: ComputeCapability) -> bytes:
+def _as_ltoir(ptx: str, compute_capability: Architecture) -> bytes:
     """The PTX as the inline assembly of an otherwise empty NVVM module."""
     body = re.sub(rb"(?m)^\s*\.(version|target|address_size)\b.*", b"", ptx.encode())
     escaped = re.sub(rb'[^ -~]|["\\]', lambda found: b"\\%02X" % found[0][0], body).decode()
     return numba_compat.nvvm_ltoir(f'module asm "{escaped}"', compute_capability)
 
 
-def _assemble(ptx: str, compute_capability: ComputeCapability) -> bytes:
+def _assemble(ptx: str, compute_capability: Architecture) -> bytes:
     """The RESOURCES, then the cubin."""
     # Given PTX, nvJitLink assembles relocatable code, which takes more registers. Given LTO-IR, it
     # assembles a whole program, as ptxas does.

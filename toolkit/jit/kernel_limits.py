@@ -7,7 +7,7 @@ from typing import Any
 
 from toolkit.jit import compiler, compiling
 from toolkit.jit.compile_errors import definition_of
-from toolkit.jit.limits import MAX_REGISTERS, WARP_SIZE, ComputeCapability, Dim3, warps_by_registers
+from toolkit.jit.limits import MAX_REGISTERS, WARP_SIZE, Architecture, Dim3, architecture_name, warps_by_registers
 
 THREADS_THAT_ALWAYS_FIT = warps_by_registers(MAX_REGISTERS) * WARP_SIZE
 Directives = dict[str, tuple[int, ...]]
@@ -19,7 +19,7 @@ def read_directives(header: str) -> Directives:
     return {directive: tuple(int(size) for size in sizes.split(",")) for directive, sizes in found}
 
 
-def check_block(kernel: Any, ptx: str, directives: Directives, block: Dim3, capability: ComputeCapability) -> None:
+def check_block(kernel: Any, ptx: str, directives: Directives, block: Dim3, capability: Architecture) -> None:
     """`kernel` is the `@cuda.jit` kernel, or the entry's name if there is only PTX."""
     threads = math.prod(block)
     bound, required = directives.get("maxntid"), directives.get("reqntid")
@@ -32,9 +32,7 @@ def check_block(kernel: Any, ptx: str, directives: Directives, block: Dim3, capa
         _check_registers(kernel, ptx, directives, threads, capability)
 
 
-def _check_registers(
-    kernel: Any, ptx: str, directives: Directives, threads: int, capability: ComputeCapability
-) -> None:
+def _check_registers(kernel: Any, ptx: str, directives: Directives, threads: int, capability: Architecture) -> None:
     is_text = isinstance(kernel, str)
     name = kernel if is_text else compiling.kernel_name(kernel.py_func)
     registers = _registers(name, ptx, capability, is_text)
@@ -43,7 +41,7 @@ def _check_registers(
     allowed = max(count for count in range(registers) if warps_by_registers(count) * WARP_SIZE >= threads)
     problem = (
         f"too many registers for a block of {threads} threads: the kernel takes {registers} a thread on "
-        f"sm_{capability[0]}{capability[1]}, and {allowed} fit. Launch at most {most} threads, or give it "
+        f"{architecture_name(capability)}, and {allowed} fit. Launch at most {most} threads, or give it "
     )
     if is_text:
         raise ValueError(f"{name}: {problem}`.maxntid {threads}`")
@@ -52,7 +50,7 @@ def _check_registers(
 
 
 @functools.lru_cache(maxsize=256)
-def _registers(name: str, ptx: str, capability: ComputeCapability, is_text: bool) -> int | None:
+def _registers(name: str, ptx: str, capability: Architecture, is_text: bool) -> int | None:
     """None for PTX text where NVIDIA's assembler is absent or refuses it: the emulator runs text without it."""
     try:
         with compiling.announce(f"{name} with NVIDIA's assembler, to count its registers"):

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 Dim3 = tuple[int, int, int]
 ComputeCapability = tuple[int, int]
+Architecture = ComputeCapability | tuple[int, int, str]
+"""What code is compiled for. As in Numba, (9, 0, "a") is sm_90a: sm_90 with the instructions that no later card has."""
 
 KIB = 1024
 WARP_SIZE = 32
@@ -41,10 +43,12 @@ MULTIPROCESSORS = {
 }
 
 
-def multiprocessor(compute_capability: ComputeCapability) -> Multiprocessor:
+def architecture_name(architecture: Architecture, prefix: str = "sm_") -> str:
+    return prefix + "".join(map(str, architecture))
+
+
+def multiprocessor(compute_capability: Architecture) -> Multiprocessor:
     """The limits of a compute capability, or of the nearest older one that the table has."""
-    if compute_capability in MULTIPROCESSORS:
-        return MULTIPROCESSORS[compute_capability]
     older = [known for known in MULTIPROCESSORS if known <= compute_capability]
     if not older:
         raise ValueError(f"compute_capability is {compute_capability}; wanted (7, 5) or newer")
@@ -60,7 +64,7 @@ def warps_by_registers(registers: int) -> int:
     return REGISTERS_PER_SCHEDULER // round_up(max(registers, 1) * WARP_SIZE, 256) * SCHEDULERS
 
 
-def occupancy(threads: int, registers: int, shared_bytes: int, compute_capability: ComputeCapability) -> float:
+def occupancy(threads: int, registers: int, shared_bytes: int, compute_capability: Architecture) -> float:
     """The share of a multiprocessor's warp slots that blocks of this size can fill."""
     limits = multiprocessor(compute_capability)
     warps = -(-threads // WARP_SIZE)

@@ -15,7 +15,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from toolkit.jit.errors import KernelError
-from toolkit.jit.limits import ComputeCapability
+from toolkit.jit.limits import Architecture, architecture_name
 
 _DEBUG_FLAG = '!"Debug Info Version"'
 
@@ -213,12 +213,12 @@ def array_type(dtype: Any, ndim: int, layout: str, readonly: bool = False) -> An
 
 
 @contextlib.contextmanager
-def pretend_device(compute_capability: ComputeCapability) -> Iterator[None]:
+def pretend_device(compute_capability: Architecture) -> Iterator[None]:
     """Compiling a device function asks the driver for the current device, and only for its capability."""
     from numba.cuda import dispatcher
     from numba.cuda.core.compiler_lock import global_compiler_lock
 
-    device = SimpleNamespace(compute_capability=compute_capability)
+    device = SimpleNamespace(compute_capability=compute_capability[:2])
     with global_compiler_lock, _replaced(dispatcher, "get_current_device", lambda: device):
         yield
 
@@ -261,7 +261,7 @@ def _quick_line_information() -> Iterator[None]:
         yield
 
 
-def library_ptx(library: Any, compute_capability: ComputeCapability) -> list[str]:
+def library_ptx(library: Any, compute_capability: Architecture) -> list[str]:
     """The kernel's own PTX comes first."""
     return library.get_asm_strs(cc=compute_capability)
 
@@ -274,7 +274,7 @@ def library_sources(library: Any, ptx: str) -> list[Any]:
     return [*library._linking_files, *([reshape] if "numba_attempt_nocopy_reshape" in ptx else [])]
 
 
-def library_ltoir(library: Any, compute_capability: ComputeCapability) -> Any:
+def library_ltoir(library: Any, compute_capability: Architecture) -> Any:
     # NVRTC marks this flag with another merge rule than Numba does, and the linker wants one.
     library._llvm_strs = [ir.replace(f"i32 2, {_DEBUG_FLAG}", f"i32 1, {_DEBUG_FLAG}") for ir in library.llvm_strs]
     if "g" in library._nvvm_options:  # the linker cannot read an unoptimized debug build
@@ -282,7 +282,7 @@ def library_ltoir(library: Any, compute_capability: ComputeCapability) -> Any:
     return library.get_ltoir(cc=compute_capability)
 
 
-def source_ltoir(source: Any, compute_capability: ComputeCapability) -> Any:
+def source_ltoir(source: Any, compute_capability: Architecture) -> Any:
     from numba.cuda.cudadrv import nvrtc
     from numba.cuda.cudadrv.linkable_code import LinkableCode
 
@@ -300,7 +300,7 @@ def nvvm_version() -> tuple[int, int]:
     return nvvm.NVVM().get_version()
 
 
-def nvvm_ltoir(definitions: str, compute_capability: ComputeCapability) -> bytes:
+def nvvm_ltoir(definitions: str, compute_capability: Architecture) -> bytes:
     """LTO-IR for NVVM IR that lacks a header."""
     from numba.cuda.cudadrv import nvvm
 
@@ -312,11 +312,11 @@ def nvvm_ltoir(definitions: str, compute_capability: ComputeCapability) -> bytes
         !nvvmir.version = !{{!0}}
         !0 = !{{{version}}}
     """
-    return nvvm.compile_ir(module, **{"arch": "compute_{}{}".format(*compute_capability), "gen-lto": None})
+    return nvvm.compile_ir(module, **{"arch": architecture_name(compute_capability, "compute_"), "gen-lto": None})
 
 
 def raised_by(
-    function: Any, argtypes: tuple[Any, ...], code: int, compute_capability: ComputeCapability
+    function: Any, argtypes: tuple[Any, ...], code: int, compute_capability: Architecture
 ) -> tuple[Any, Any, Any]:
     """The class, the arguments and the (function, file, line) of the exception that a debug kernel's code stands for.
 

@@ -11,7 +11,7 @@ from toolkit import interrupts
 from toolkit.dtypes import bfloat16
 from toolkit.jit import compiler, compiling, numba_compat
 from toolkit.jit.compile_errors import compile_error
-from toolkit.jit.limits import ComputeCapability
+from toolkit.jit.limits import Architecture
 
 SCALARS = (type(None), int, float, complex, enum.Enum, np.number, np.bool_, np.datetime64, np.void)
 ArrayTyper = Callable[[str, Any], Any]
@@ -34,7 +34,7 @@ def announce(kernel: Any, device: str) -> Any:
 
 
 def specialize(
-    kernel: Any, args: Sequence[Any], type_array: ArrayTyper, compute_capability: ComputeCapability
+    kernel: Any, args: Sequence[Any], type_array: ArrayTyper, compute_capability: Architecture
 ) -> Specialization:
     """``type_array(name, value)`` types, or refuses, each argument that is no scalar or tuple."""
     names = tuple(inspect.signature(kernel.py_func).parameters)

@@ -3,22 +3,39 @@
 import functools
 from typing import NamedTuple
 
-from toolkit.jit.limits import MAX_BLOCK, MAX_GRID, MAX_THREADS, ComputeCapability, Dim3, Multiprocessor, multiprocessor
+from toolkit.jit.limits import (
+    MAX_BLOCK,
+    MAX_GRID,
+    MAX_THREADS,
+    Architecture,
+    ComputeCapability,
+    Dim3,
+    Multiprocessor,
+    architecture_name,
+    multiprocessor,
+)
 
+HOPPER = (9, 0, "a")
 EMULATED_MULTIPROCESSORS = 132
 """An H100 SXM's, for every emulated architecture, so that their launches can be compared."""
 
 
 class Target(NamedTuple):
-    """The architecture decides a kernel's code. Launchers shape their grids and tiles by all three fields."""
+    """The architecture decides a kernel's code. Launchers shape their grids and tiles by all the fields."""
 
     compute_capability: ComputeCapability
     multiprocessors: int
     limits: Multiprocessor
+    has_wgmma: bool = False
+    """Whether code is compiled for sm_90a, as it is on every Hopper card."""
+
+    @property
+    def compiled_for(self) -> Architecture:
+        return HOPPER if self.has_wgmma else self.compute_capability
 
     @property
     def architecture(self) -> str:
-        return "sm_{}{}".format(*self.compute_capability)
+        return architecture_name(self.compiled_for)
 
     def check_launch(self, grid: Dim3, block: Dim3, shared_bytes: int) -> None:
         """Raise ValueError for a launch that this GPU would refuse."""
@@ -38,5 +55,5 @@ class Target(NamedTuple):
 
 
 @functools.cache
-def emulated_target(compute_capability: ComputeCapability) -> Target:
-    return Target(compute_capability, EMULATED_MULTIPROCESSORS, multiprocessor(compute_capability))
+def emulated_target(architecture: Architecture) -> Target:
+    return Target(architecture[:2], EMULATED_MULTIPROCESSORS, multiprocessor(architecture), architecture == HOPPER)

@@ -57,7 +57,7 @@ def choose_tiling(dtype: np.dtype, size: int, target: Target, is_backward: bool,
     """The largest tiling that fits the card, and its bytes of shared memory."""
     on_tensor_cores = has_tensor_cores(dtype, target.compute_capability)
     if on_tensor_cores:
-        table, min_step = _PLAIN_ON_SM_90 if is_plain and target.architecture == "sm_90" else _TENSOR_CORES, 16
+        table, min_step = _PLAIN_ON_SM_90 if is_plain and target.compute_capability == (9, 0) else _TENSOR_CORES, 16
     else:
         table, min_step = _FLOAT64 if dtype.itemsize == 8 else _FLOAT32, 8
     compiled_size = max(1 << (size - 1).bit_length(), min(table))

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numba import cuda
 
 from toolkit.dtypes import compute_dtype
-from toolkit.jit.target import Target
 from toolkit.kernel import (
     THREADS,
     WARP_SIZE,
-    Ring,
     SharedStorage,
-    SharedTile,
     blocks_for,
     device_function,
     divmod32,
@@ -35,19 +32,10 @@ from toolkit.kernel import (
     unrolled,
     warp_index,
 )
+from toolkit.ops.matmul.tilings import Tiling, choose_tiling, count_blocks, fragment_layout, shared_storage
 
 BLOCK_THREADS = 4 * WARP_SIZE
 TILE_ROWS_PER_GROUP = 8
-MIN_SPLIT_DEPTH = 512
-
-
-class Tiling(NamedTuple):
-    """A block computes `rows` x `columns` of the output, `depth` products at a time, with `stages` steps in flight."""
-
-    rows: int
-    columns: int
-    depth: int
-    stages: int
 
 
 @device_function
@@ -90,26 +78,6 @@ def add_bias(acc, bias, batch, first_column):
         value = load(bias, batch * bias.shape[1] + column)
         for i in unrolled(acc.shape[0]):
             acc[i, j] += value
-
-
-@functools.cache
-def shared_storage(
-    tiling: Tiling, transposes: tuple[bool, bool], dtype: np.dtype, out_dtype: np.dtype
-) -> SharedStorage:
-    """A step's tiles of a and b lie the same way round as in global memory. The output's tile reuses their bytes."""
-    rows, columns, depth, stages = tiling
-    a = SharedTile(depth, rows, dtype).T if transposes[0] else SharedTile(rows, depth, dtype)
-    b = SharedTile(columns, depth, dtype).T if transposes[1] else SharedTile(depth, columns, dtype)
-    return SharedStorage(ring=Ring(stages, a, b)).union(out=SharedTile(rows, columns, out_dtype))
-
-
-def fragment_layout(tiling: Tiling, transposes: tuple[bool, bool], on_tensor_cores: bool) -> tuple[int, ...]:
-    """The rows, columns and runs of a warp's fragment.
-
-    An operand whose depth runs down its tile comes in wide loads only if a lane's rows or columns are neighbours.
-    """
-    runs = (1, 2) if on_tensor_cores else (4 if transposes[0] else 1, 2 if transposes[1] else 4)
-    return tiling.rows // 2, tiling.columns // 2, *runs
 
 
 @functools.cache
@@ -192,35 +160,15 @@ def add_splits(out, partials):
         store(out, element, acc)
 
 
-def count_blocks(tiling: Tiling, target: Target, shape: tuple[int, ...], depth: int) -> tuple[int, int]:
-    """The output's tiles, and the splits of the depth that it takes to give each multiprocessor two blocks."""
-    batch, rows, columns = shape
-    tiles = batch * blocks_for(rows, tiling.rows) * blocks_for(columns, tiling.columns)
-    return tiles, max(1, min(2 * target.multiprocessors // tiles, depth // MIN_SPLIT_DEPTH))
-
-
-def choose_tiling(dtype: np.dtype, target: Target, shape: tuple[int, ...], depth: int) -> Tiling:
-    """Large tiles do more arithmetic for each byte loaded. Small ones keep the card busy on small outputs."""
-    if has_tensor_cores(dtype, target.compute_capability):
-        large, small = Tiling(128, 128, 64, 3), Tiling(64, 64, 64, 3)
-        widest = shared_storage(large, (False, True), dtype, dtype)
-        if target.limits.blocks_by_shared(widest.nbytes) < 2:
-            large = large._replace(stages=2)
-    elif dtype.itemsize == 8:
-        return Tiling(64, 64, 16, 2)
-    else:
-        large, small = Tiling(128, 64, 32, 2), Tiling(64, 64, 32, 2)
-    tiles, splits = count_blocks(large, target, shape, depth)
-    return large if min(shape[1:]) > small.rows and tiles * splits >= target.multiprocessors else small
-
-
-def gemm(ctx: Any, a: Any, b: Any, bias: Any, out: Any, transpose_a: bool, transpose_b: bool) -> None:
+def gemm(
+    ctx: Any, a: Any, b: Any, bias: Any, out: Any, transpose_a: bool, transpose_b: bool, tiling: Tiling | None = None
+) -> None:
     """out[batch, m, n] = a @ b + bias[batch, n], where a and b may be stored transposed. `out` may be wider."""
     if out.size == 0:
         return
     depth = a.shape[1 if transpose_a else 2]
     transposes = bool(transpose_a), bool(transpose_b)
-    tiling = choose_tiling(a.dtype, ctx.target, out.shape, depth)
+    tiling = tiling or choose_tiling(a.dtype, ctx.target, out.shape, depth)
     tiles, splits = count_blocks(tiling, ctx.target, out.shape, depth)
     steps_per_split = max(1, blocks_for(depth, splits * tiling.depth))
     splits = max(1, blocks_for(depth, steps_per_split * tiling.depth))

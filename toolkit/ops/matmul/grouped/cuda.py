@@ -27,19 +27,16 @@ from toolkit.kernel import (
 )
 from toolkit.ops.matmul.cuda import (
     BLOCK_THREADS,
-    Tiling,
     add_bias,
     add_splits,
-    choose_tiling,
-    fragment_layout,
     locate_tile,
     matrix_of,
     pipeline,
-    shared_storage,
     transposed_matrix_of,
 )
 from toolkit.ops.matmul.grouped import segments
 from toolkit.ops.matmul.grouped.segments import NO_MATRIX, Layout, layout_of
+from toolkit.ops.matmul.tilings import Tiling, choose_tiling, fragment_layout, shared_storage
 
 segment_start = device_function(segments.make_segment_start(report_error))
 matrix_of_segment = device_function(segments.matrix_of_segment)
