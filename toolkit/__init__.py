@@ -59,7 +59,7 @@ _interrupts.adopt_submodules(__name__)
 nn.load_gpt2 = _load_gpt2
 
 if _TYPE_CHECKING:
-    from toolkit import kernel, viz
+    from toolkit import kernel, tuning, viz
 
 # Without abs, all, any, max, min and sum, so that `from toolkit import *` leaves Python's own.
 __all__ = [
@@ -165,6 +165,7 @@ __all__ = [
     "topk",
     "tril",
     "triu",
+    "tuning",
     "unsqueeze",
     "var",
     "viz",
@@ -175,8 +176,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """`tk.kernel` and `tk.viz` load on first use, because numba-cuda and matplotlib are slow to import."""
-    if name in ("kernel", "viz"):
+    """These load on first use, because numba-cuda and matplotlib are slow to import."""
+    if name in ("kernel", "tuning", "viz"):
         return _interrupts.import_module(f"toolkit.{name}")
     raise AttributeError(f"module 'toolkit' has no attribute {name!r}")
 

@@ -162,10 +162,13 @@ class Op:
         return f"Op({self.name}: {', '.join(self.inputs)} -> {', '.join(self.outputs) or 'in place'})"
 
 
-def launchers(package: str, function: str) -> dict[str, Any]:
-    """The `cuda` and `cpu` arguments for an op whose folder has that function in both `cuda.py` and `cpu.py`."""
+def launchers(package: str, function: str, cuda: str = "cuda") -> dict[str, Any]:
+    """The `cuda` and `cpu` arguments for an op whose folder has that function in both `cuda.py` and `cpu.py`.
+
+    `cuda` names another module for the GPU, such as "variants".
+    """
     folder = package.removesuffix(".op")
-    return {family: f"{folder}.{family}:{function}" for family in ("cuda", "cpu")}
+    return {"cuda": f"{folder}.{cuda}:{function}", "cpu": f"{folder}.cpu:{function}"}
 
 
 def _names(argument: str, names: Sequence[str], allowed: Sequence[str] | None = None) -> tuple[str, ...]:

@@ -54,7 +54,7 @@ class CudaDevice(KernelDevice):
         self._dropped_pointers: list[int] = []
         self.capture_lock = threading.RLock()
         """Held during a stream capture, which a wait for the whole GPU would void."""
-        self.target = query_target(self.index)
+        self.target, self.card = query_target(self.index), self._gpu.name
         with self.activate():
             self.stream = Stream(*checked(driver.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_DEFAULT))))
         self.pool = Pool(self._new_block)

@@ -36,6 +36,8 @@ class KernelDevice(Device):
 
     family = "cuda"
     target: Target
+    card: str | None = None
+    """The name of the GPU, where there is a real one."""
 
     @property
     def compute_capability(self) -> tuple[int, int]:

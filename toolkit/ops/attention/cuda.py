@@ -23,7 +23,6 @@ from toolkit.ops.attention.cuda_decode import MIN_KEYS_PER_SPLIT, decode_kernel,
 from toolkit.ops.attention.cuda_forward import forward_kernel, forward_storage, log_sum_exp
 from toolkit.ops.attention.cuda_limits import Limits, make_limits
 from toolkit.ops.attention.cuda_scores import QUAD, Problem, Tiling
-from toolkit.ops.attention.launch import narrower_launchers
 
 # For each compiled head size: a warp's rows and the rows streamed in a step, forward and then backward, and the columns
 # of dK and dV in a block. They are as large as the assembler can keep in registers. Dropout holds a fragment's bits in
@@ -122,11 +121,11 @@ def _describe(
         rows_per_head=all_queries,
         causal_offset=offset if limits else max(-queries, min(offset, keys)),
     )
-    operands = [pad_rows(ctx, _as_slots(q))] * 3 if is_packed else [pad_rows(ctx, each) for each in (q, k, v)]
+    operands = [pad_rows(ctx, as_slots(q))] * 3 if is_packed else [pad_rows(ctx, each) for each in (q, k, v)]
     return _Call(operands, mask, key, limits, problem, max(q.shape[-1], v.shape[-1]))
 
 
-def _as_slots(packed: Any) -> Any:
+def as_slots(packed: Any) -> Any:
     batch, length, three, heads, size = packed.shape
     return packed.reshape(batch, length, three * heads, size)
 
@@ -189,6 +188,3 @@ def varlen_backward(ctx: Any, *arrays: Any, **attrs: Any) -> None:
     rows = pad_rows(ctx, out_grad), terms
     launch(query_kernel, query_storage, problem.heads, problem.queries, *rows, q_grad)
     launch(key_value_kernel, key_value_storage, problem.heads // problem.group, problem.keys, *rows, k_grad, v_grad)
-
-
-forward, backward, packed_forward, packed_backward = narrower_launchers(varlen_forward, varlen_backward, _as_slots)

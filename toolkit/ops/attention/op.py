@@ -173,7 +173,7 @@ def _declare(name: str, prefix: str, operands: tuple[str, ...], lengths: tuple[s
         rule=grad_rule,
         flops=shapes.flops(3, 2, is_packed),
         integer_inputs=integers,
-        **launchers(__name__, f"{prefix}backward"),
+        **launchers(__name__, f"{prefix}backward", cuda="variants"),
     )
     return Op(
         name,
@@ -187,7 +187,7 @@ def _declare(name: str, prefix: str, operands: tuple[str, ...], lengths: tuple[s
         grad=grad_op,
         flops=shapes.flops(1, 1, is_packed),
         integer_inputs=integers,
-        **launchers(__name__, f"{prefix}forward"),
+        **launchers(__name__, f"{prefix}forward", cuda="variants"),
     )
 
 

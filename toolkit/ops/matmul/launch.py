@@ -20,7 +20,7 @@ def _flat_shapes(a: tuple[int, ...], b: tuple[int, ...], **attrs: Any) -> tuple[
 
 @functools.cache
 def gemm_for(family: str) -> Any:
-    return interrupts.import_module(f"toolkit.ops.matmul.{family}").gemm
+    return interrupts.import_module(f"toolkit.ops.matmul.{'variants' if family == 'cuda' else family}").gemm
 
 
 def launch(ctx: Context, a: Array, b: Array, bias: Array, out: Array, **attrs: Any) -> None:

@@ -127,10 +127,12 @@ def _as_rows(array: Any) -> Any:
     return array.reshape(array.shape[0] * array.shape[1] * array.shape[2], array.shape[3])
 
 
-def forward(ctx: Context, x: Any, weights: Any, counts: Any, bias: Any, out: Any, **attrs: Any) -> None:
+def forward(
+    ctx: Context, x: Any, weights: Any, counts: Any, bias: Any, out: Any, tiling: Tiling | None = None, **attrs: Any
+) -> None:
     layout, out = layout_of(ctx, x, counts, "weights", weights.shape[0]), _as_rows(out)
     (rows, columns), matrices, transposes = out.shape, max(layout.matrices, 1), (False, bool(attrs.get("transpose")))
-    tiling = choose_tiling(x.dtype, ctx.target, (matrices, blocks_for(rows, matrices), columns), 0)
+    tiling = tiling or choose_tiling(x.dtype, ctx.target, (matrices, blocks_for(rows, matrices), columns), 0)
     smem = shared_storage(tiling, transposes, x.dtype, x.dtype)
     kernel = forward_kernel(smem, tiling, transposes, has_tensor_cores(x.dtype, ctx.compute_capability))
     blocks = (rows // tiling.rows + layout.segments) * blocks_for(columns, tiling.columns)
@@ -139,13 +141,15 @@ def forward(ctx: Context, x: Any, weights: Any, counts: Any, bias: Any, out: Any
     ctx.launch(kernel, blocks, BLOCK_THREADS, *args, shared_bytes=smem.nbytes)
 
 
-def weights_backward(ctx: Context, x: Any, out_grad: Any, counts: Any, out: Any, **attrs: Any) -> None:
+def weights_backward(
+    ctx: Context, x: Any, out_grad: Any, counts: Any, out: Any, tiling: Tiling | None = None, **attrs: Any
+) -> None:
     (matrices, rows, columns), batch = out.shape, x.shape[0]
     if not batch:
         return ctx.fill(out, 0)
     layout = layout_of(ctx, x, counts, "weights_grad", matrices)
     sums = out if batch == 1 else ctx.empty((batch * matrices, rows, columns), compute_dtype(x.dtype))
-    tiling, transposes = choose_tiling(x.dtype, ctx.target, sums.shape, 0), (True, False)
+    tiling, transposes = tiling or choose_tiling(x.dtype, ctx.target, sums.shape, 0), (True, False)
     smem = shared_storage(tiling, transposes, x.dtype, sums.dtype)
     kernel = weights_kernel(smem, tiling, transposes, has_tensor_cores(x.dtype, ctx.compute_capability))
     blocks = batch * matrices * blocks_for(rows, tiling.rows) * blocks_for(columns, tiling.columns)

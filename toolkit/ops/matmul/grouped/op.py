@@ -77,7 +77,7 @@ weights_grad_op = Op(
     rule=rules.weights_grad,
     flops=lambda x, out_grad, counts, **attrs: 2 * _rows(x, **attrs) * x.shape[3] * out_grad.shape[3],
     integer_inputs=("counts",),
-    **launchers(__name__, "weights_backward"),
+    **launchers(__name__, "weights_backward", cuda="variants"),
 )
 grouped_matmul_op: Op = Op(
     "grouped_matmul",
@@ -88,7 +88,7 @@ grouped_matmul_op: Op = Op(
     backward=_backward,
     flops=lambda x, weights, *others, **attrs: 2 * _rows(x, **attrs) * weights.shape[1] * weights.shape[2],
     integer_inputs=("counts",),
-    **launchers(__name__, "forward"),
+    **launchers(__name__, "forward", cuda="variants"),
 )
 
 

@@ -1,0 +1,69 @@
+"""The CUDA launchers of a matrix product. Each has the signature of `cuda.gemm`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from toolkit.core.context import Context
+from toolkit.core.variants import Variant, Variants
+from toolkit.dtypes import float32
+from toolkit.kernel import blocks_for, has_tensor_cores
+from toolkit.ops.matmul import cuda
+from toolkit.ops.matmul.tilings import Tiling
+
+TENSOR_CORE_TILINGS = Tiling(128, 128, 32, 4), Tiling(128, 64, 64, 3), Tiling(64, 128, 64, 3)
+FLOAT32_TILINGS = (Tiling(64, 64, 32, 3),)
+
+THIN = 64
+SMALL_PRODUCTS = 2**30
+SHALLOW = 1024
+
+
+def retiled(launcher: Callable[..., None]) -> Iterator[Variant]:
+    """A portable launcher with one tiling for every size. Its first array has the operands' dtype."""
+    for tiling in (*TENSOR_CORE_TILINGS, *FLOAT32_TILINGS):
+        name = "{}x{}x{}/{}".format(*tiling)
+        yield Variant(name, functools.partial(launcher, tiling=tiling), functools.partial(_suits, tiling))
+
+
+def _suits(tiling: Tiling, ctx: Context, operand: Any, *others: Any, **attrs: Any) -> bool:
+    dtype = operand.dtype
+    if tiling in FLOAT32_TILINGS:
+        is_meant = dtype == float32
+    else:
+        is_meant = dtype.itemsize == 2 and has_tensor_cores(dtype, ctx.compute_capability)
+    ring_bytes = tiling.stages * (tiling.rows + tiling.columns) * tiling.depth * dtype.itemsize
+    return is_meant and max(ring_bytes, 4 * tiling.rows * tiling.columns) <= ctx.target.limits.shared_bytes_per_block
+
+
+def size_class(batch: int, rows: int, columns: int, depth: int) -> str:
+    if min(rows, columns) <= THIN:
+        return "thin"
+    if batch * rows * columns * depth < SMALL_PRODUCTS:
+        return "small"
+    if depth <= SHALLOW:
+        return "shallow"
+    return "few tiles" if batch * blocks_for(rows, 128) * blocks_for(columns, 128) < 256 else "large"
+
+
+dtype_name = functools.cache(str)  # NumPy takes microseconds over it
+
+
+def _kind(
+    ctx: Context, a: Any, b: Any, bias: Any, out: Any, transpose_a: bool, transpose_b: bool, **others: Any
+) -> str:
+    size = size_class(*out.shape, a.shape[1 if transpose_a else 2])
+    return f"{dtype_name(a.dtype)} {'NT'[bool(transpose_a)]}{'NT'[bool(transpose_b)]} {size}"
+
+
+gemm = Variants(
+    "matmul",
+    [
+        Variant("portable", cuda.gemm),
+        *retiled(cuda.gemm),
+        # Hopper: Variant("sm90", "module:gemm", "module:supports", can_hang=True, runs_on=has_wgmma)
+    ],
+    _kind,
+)
