@@ -12,6 +12,7 @@ import functools
 import inspect
 import itertools
 import math
+import re
 import struct
 import threading
 from types import SimpleNamespace
@@ -32,11 +33,13 @@ from toolkit.devices.cuda_driver import select_gpu
 from toolkit.emulator.program import translate
 from toolkit.jit import compiler
 from toolkit.jit.limits import warps_by_registers
+from toolkit.jit.tensor_map import TensorMap
 
 KIB = 1024
 SHARED_BYTES_BY_DEFAULT = 48 * KIB
 FIRST_CONTEXT = 100  # GPU n has the context FIRST_CONTEXT + n
 LEGACY_STREAM, DEFAULT_STREAMS = 0, (0, 1, 2)
+TENSOR_MAP = struct.Struct("<Q2I5Q5Q5I12x")
 Result = driver.CUresult
 SUCCESS = (Result.CUDA_SUCCESS,)
 
@@ -57,6 +60,7 @@ CARDS = {
     "sm_70": card(7, 0, 80, 2048, 32, 96, 96),
     "sm_75": card(7, 5, 40, 1024, 16, 64, 64),
     "sm_80": card(8, 0, 108, 2048, 32, 164, 163),
+    "sm_90": card(9, 0, 132, 2048, 32, 228, 227),
     "sm_100": card(10, 0, 148, 2048, 32, 228, 227),
     "sm_120": card(12, 0, 170, 1536, 24, 100, 99),
 }
@@ -311,6 +315,7 @@ class FakeGpu:
         module = Module(self.current, *self.assembled[image])
         major, minor = module.capability[:2]
         require(major == self.capability[0] and minor <= self.capability[1], "NO_BINARY_FOR_GPU")
+        require(len(module.capability) == 2 or minor == self.capability[1], "NO_BINARY_FOR_GPU")
         self.modules[handle := next(self._handles)] = module
         return *SUCCESS, driver.CUmodule(handle)
 
@@ -341,6 +346,29 @@ class FakeGpu:
         module.attributes[name] = value
         return SUCCESS
 
+    def cuTensorMapEncodeTiled(self, dtype, rank, address, shape, strides, box, steps, interleave, swizzle, _, fill):
+        """The opaque bytes are the arguments, packed. Sizes come contiguous axis first, and strides count bytes."""
+        assert (interleave.value, fill.value, {int(step) for step in steps}) == (0, 0, {1}), "not modelled"
+        itemsize, span = int(re.search(r"\d+", dtype.name)[0]) // 8, (0, 32, 64, 128)[swizzle.value]
+        shape, strides, box = ([int(size) for size in sizes[:rank]] for sizes in (shape, strides, box))
+        strides = strides[: rank - 1]
+        require(self.current is not None and self.capability >= (9, 0), "NOT_SUPPORTED")
+        require(1 <= rank <= 5 and address % 16 == 0 and all(0 < size <= 2**32 for size in shape), "INVALID_VALUE")
+        require(len(strides) == rank - 1 and all(each % 16 == 0 and each < 2**40 for each in strides), "INVALID_VALUE")
+        require(all(0 < size <= 256 for size in box) and box[0] * itemsize % 16 == 0, "INVALID_VALUE")
+        require(span == 0 or box[0] * itemsize <= span, "INVALID_VALUE")
+        padded = [size for sizes in (shape, [itemsize, *strides], box) for size in (*sizes, *[0] * 5)[:5]]
+        encoded = driver.CUtensorMap()
+        ctypes.memmove(encoded.getPtr(), TENSOR_MAP.pack(address, rank, span, *padded), TENSOR_MAP.size)
+        return *SUCCESS, encoded
+
+    def _tensor_map(self, module, value):
+        address, rank, span, *sizes = TENSOR_MAP.unpack(value)
+        shape, strides, box = (sizes[first : first + rank][::-1] for first in (0, 5, 10))
+        memory, itemsize = self._argument(module, struct.pack("<Q", address)), strides[-1]
+        array = memory[: memory.size // itemsize * itemsize].view(f"u{itemsize}")
+        return TensorMap(array, box, span, shape, [stride // itemsize for stride in strides])
+
     def cuLaunchKernel(self, function, *arguments):
         *sizes, shared_bytes, stream, addresses, extra = arguments
         module, grid, block = self._module(self.functions, function), tuple(sizes[:3]), tuple(sizes[3:])
@@ -363,6 +391,8 @@ class FakeGpu:
 
     def _argument(self, module, value):
         """A live address becomes the rest of its allocation. Through any other, the emulator refuses an access."""
+        if len(value) == TENSOR_MAP.size:
+            return self._tensor_map(module, value)
         pointer = int.from_bytes(value, "little")
         if len(value) < 8 or (start := self._start_of(pointer)) is None:
             return np.void(value)
@@ -371,7 +401,13 @@ class FakeGpu:
 
 
 # How many values follow the status. After a refusal the bindings give None for each.
-RESULTS = {"cuMemAlloc": 1, "cuPointerGetAttribute": 1, "cuStreamEndCapture": 1, "cuModuleGetGlobal": 2}
+RESULTS = {
+    "cuTensorMapEncodeTiled": 1,
+    "cuMemAlloc": 1,
+    "cuPointerGetAttribute": 1,
+    "cuStreamEndCapture": 1,
+    "cuModuleGetGlobal": 2,
+}
 
 
 def _as_binding(name, replacement):

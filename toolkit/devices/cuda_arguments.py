@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from toolkit.devices import cuda_tensor_map
 from toolkit.devices.arrays import DeviceArray, contiguous_strides
 from toolkit.devices.kernel_device import kernel_dtype
 from toolkit.jit import numba_compat
 from toolkit.jit.specializing import array_type
+from toolkit.jit.tensor_map import TensorMap
 
 WANTED = "an array, a number, None, or a tuple of those"
 
@@ -83,6 +85,11 @@ def flatten(value: Any, fields: list[Any]) -> Any:
     elif kind is StridedArray:
         fields += (0, 0, math.prod(value.shape), value.dtype.itemsize, value.pointer, *value.shape, *value.strides)
         return kind, value.dtype, len(value.shape), value.layout, value.is_readonly
+    elif kind is TensorMap:
+        if type(value.array) is not DeviceArray:
+            raise TypeError(f"TensorMap: got a {type(value.array).__name__}, wanted an array that the device allocated")
+        fields.append(cuda_tensor_map.encode(value))
+        return kind, value.array.dtype, value.box, value.swizzle
     elif kind is Record:
         fields.append(value.copy.memory.pointer)
         return kind, value.value.dtype

@@ -39,14 +39,14 @@ class LoadedKernel:
         self._target = target
         ((self._name, parameters, directives),) = _ENTRY.findall(self._ptx)
         self._directives = read_directives(directives)
-        codes = "".join(np.asarray(field).dtype.char for field in fields)
+        codes = [f"{len(field)}s" if type(field) is bytes else np.asarray(field).dtype.char for field in fields]
         sizes = [struct.calcsize(code) for code in codes]
         if sizes != [int(bits) // 8 * int(count or 1) for bits, count in _PARAMETER.findall(parameters)]:
             raise TypeError(f"the arguments {', '.join(names)} do not fit the parameters that Numba compiled for them")
-        self._layout = struct.Struct(codes)
+        self._layout = struct.Struct("".join(codes))
         self._buffer = (ctypes.c_int64 * (self._layout.size // 8 + 1))()
         # An address for each parameter: the driver then takes sizes and padding from the cubin, not from us.
-        offsets = [struct.calcsize(codes[: index + 1]) - size for index, size in enumerate(sizes)]
+        offsets = [struct.calcsize("".join(codes[: index + 1])) - size for index, size in enumerate(sizes)]
         self._addresses = (ctypes.c_void_p * len(sizes))(*(ctypes.addressof(self._buffer) + each for each in offsets))
         self._parameters = ctypes.addressof(self._addresses) if sizes else 0
         self._lock = threading.Lock()

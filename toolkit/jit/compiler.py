@@ -17,7 +17,7 @@ from toolkit.jit.fingerprint import compiler_source, describe_types, kernel_key
 from toolkit.jit.limits import Architecture, architecture_name
 
 INSTALL = 'pip install "numba-mesh-toolkit[cu13]" (or "numba-mesh-toolkit[cu12]" for a CUDA 12 driver)'
-RESOURCES = struct.Struct("<4q")
+RESOURCES = struct.Struct("<5q")
 UNDEFINED_FUNCTION = re.compile(r"\.extern\s+\.func\s*(?:\([^)]*\))?\s*(?!vprintf|__assertfail)[\w$]+\s*\(")
 LIBRARIES_KEPT = 32
 _recent_libraries: dict[str | None, Any] = {}
@@ -31,6 +31,7 @@ class Assembly(NamedTuple):
     stack: int
     shared_bytes: int
     cubin: bytes
+    remarks: tuple[str, ...] = ()  # numbered C75xx: that `wgmma` was serialised, or `setmaxnreg` ignored
 
 
 def missing_compiler() -> str | None:
@@ -87,7 +88,9 @@ def _compile(kernel: Any, argtypes: tuple[Any, ...], compute_capability: Archite
             ptx = _link_to_ptx([numba_compat.library_ltoir(library, compute_capability), *parts], compute_capability)
     if registers := chosen.get("max_registers"):
         ptx = re.sub(r"(\.entry[^)]*\))", rf"\1\n.maxnreg {registers}", ptx, count=1)
-    return ptx
+    from toolkit.jit.tensor_map_type import take_maps_by_value
+
+    return take_maps_by_value(ptx, argtypes)
 
 
 @contextlib.contextmanager
@@ -130,8 +133,9 @@ def assemble(ptx: str, compute_capability: Architecture) -> Assembly:
 
         key = digest(ptx, compute_capability, nvjitlink.version(), compiler_source())
         stored = cached("cubin", key, lambda: _assemble(ptx, compute_capability))
-    registers, spills, stack, shared_bytes = RESOURCES.unpack_from(stored)
-    return Assembly(registers, spills, stack, shared_bytes, stored[RESOURCES.size :])
+    registers, spills, stack, shared_bytes, cubin_bytes = RESOURCES.unpack_from(stored)
+    cubin, remarks = stored[RESOURCES.size :][:cubin_bytes], stored[RESOURCES.size + cubin_bytes :]
+    return Assembly(registers, spills, stack, shared_bytes, cubin, tuple(remarks.decode().splitlines()))
 
 
 def _as_ltoir(ptx: str, compute_capability: Architecture) -> bytes:
@@ -142,7 +146,7 @@ def _as_ltoir(ptx: str, compute_capability: Architecture) -> bytes:
 
 
 def _assemble(ptx: str, compute_capability: Architecture) -> bytes:
-    """The RESOURCES, then the cubin."""
+    """The RESOURCES, the cubin, and the remarks."""
     # Given PTX, nvJitLink assembles relocatable code, which takes more registers. Given LTO-IR, it
     # assembles a whole program, as ptxas does.
     code = _as_ltoir(ptx, compute_capability)
@@ -158,4 +162,5 @@ def _assemble(ptx: str, compute_capability: Architecture) -> bytes:
     stack = largest(r"(\d+) bytes (?:cumulative )?stack")
     if not (registers := largest(r"Used (\d+) registers")):
         raise RuntimeError(f"NVIDIA's assembler did not report the kernel's resources: {log}")
-    return RESOURCES.pack(registers, spills, stack, largest(r"(\d+) bytes smem")) + cubin
+    remarks = "\n".join(re.findall(r"\(C75\d\d\).*", log)).encode()
+    return RESOURCES.pack(registers, spills, stack, largest(r"(\d+) bytes smem"), len(cubin)) + cubin + remarks

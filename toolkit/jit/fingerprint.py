@@ -53,7 +53,7 @@ def describe_types(argtypes: Sequence[Any]) -> object:
 
 @functools.cache
 def compiler_source() -> str:
-    names = ("fingerprint.py", "compiler.py", "numba_compat.py")
+    names = ("fingerprint.py", "compiler.py", "numba_compat.py", "tensor_map_type.py")
     return digest([Path(__file__).with_name(name).read_bytes() for name in names])
 
 

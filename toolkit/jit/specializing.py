@@ -12,6 +12,7 @@ from toolkit.dtypes import bfloat16
 from toolkit.jit import compiler, compiling, numba_compat
 from toolkit.jit.compile_errors import compile_error
 from toolkit.jit.limits import Architecture
+from toolkit.jit.tensor_map import TensorMap
 
 SCALARS = (type(None), int, float, complex, enum.Enum, np.number, np.bool_, np.datetime64, np.void)
 ArrayTyper = Callable[[str, Any], Any]
@@ -52,6 +53,10 @@ def specialize(
 def _argument_type(name: str, value: Any, type_array: ArrayTyper) -> Any:
     from numba.cuda import types
 
+    from toolkit.jit.tensor_map_type import TensorMapType
+
+    if isinstance(value, TensorMap):
+        return TensorMapType(array_type(name, value.array.dtype, 1, "C").dtype, value.box, value.swizzle)
     if isinstance(value, tuple):
         return types.BaseTuple.from_types([_argument_type(name, item, type_array) for item in value], type(value))
     if type(value) is int and not -(2**63) <= value < 2**64:
