@@ -3,5 +3,6 @@
 from toolkit.emulator.launching import launch, run  # noqa: F401
 from toolkit.emulator.profiling import Profile, profile
 from toolkit.jit.errors import KernelError
+from toolkit.jit.tensor_map import TensorMap
 
-__all__ = ["KernelError", "Profile", "launch", "profile"]
+__all__ = ["KernelError", "Profile", "TensorMap", "launch", "profile"]

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from toolkit.emulator.hopper.tensor_maps import encode
 from toolkit.emulator.program import Program
 from toolkit.emulator.variables import literal_bits, region_start
 from toolkit.jit.specializing import array_type
+from toolkit.jit.tensor_map import TENSOR_MAP_ALIGNMENT, TensorMap
 
 ALLOCATION_ALIGNMENT = 256
 WANTED = "a NumPy array, a number, None, or a tuple of those"
@@ -34,6 +36,8 @@ def type_key(value: Any) -> object:
         return value.dtype, value.ndim, flags.c_contiguous, flags.f_contiguous
     if isinstance(value, tuple):
         return type(value), *map(type_key, value)
+    if isinstance(value, TensorMap):
+        return TensorMap, value.array.dtype, value.box, value.swizzle
     if type(value) is int:
         return value >= 2**63
     return value.dtype if isinstance(value, np.generic) else type(value)
@@ -79,6 +83,11 @@ class Arguments:
         self.buffers.append(Buffer(name, array, start, size, low, start + first - low))
         return start + first - low
 
+    def map_tensor(self, name: str, tensor_map: TensorMap) -> bytes:
+        if not isinstance(tensor_map.array, np.ndarray):
+            raise TypeError(f"argument `{name}` maps a {type(tensor_map.array).__name__}; wanted a NumPy array")
+        return encode(name, tensor_map, self.map_array(name, tensor_map.array))
+
     def append(self, data: bytes, alignment: int) -> None:
         self.parameters += bytes(-len(self.parameters) % alignment) + data
 
@@ -87,6 +96,8 @@ class Arguments:
             data = self.map_array(name, value)
             fields = (0, 0, value.size, value.itemsize, data, *value.shape, *value.strides)
             self.append(_array_packer(value.ndim).pack(*fields), 8)
+        elif isinstance(value, TensorMap):
+            self.append(self.map_tensor(name, value), TENSOR_MAP_ALIGNMENT)
         elif isinstance(value, enum.Enum):
             self.add_numba_argument(name, value.value)
         elif isinstance(value, tuple):
@@ -106,6 +117,8 @@ class Arguments:
         size = parameter.size or 0
         if isinstance(value, np.ndarray):
             data = struct.pack("<q", self.map_array(str(index), value))
+        elif isinstance(value, TensorMap):
+            data = self.map_tensor(str(index), value)
         elif isinstance(value, np.generic):
             data = value.tobytes()
         elif isinstance(value, float) and parameter.type[0] in "fb" and size in (2, 4, 8):
@@ -116,6 +129,7 @@ class Arguments:
             data = b""
         if len(data) != size:
             came = "an array" if isinstance(value, np.ndarray) else repr(value)
+            came = "a tensor map" if isinstance(value, TensorMap) else came
             raise TypeError(f"argument {index} is {came}; wanted a value for a .{parameter.type} of {size} bytes")
         self.append(data, parameter.alignment)
 

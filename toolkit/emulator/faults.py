@@ -1,10 +1,12 @@
 """Says what went wrong in a kernel: where in the source, in which thread, and on which element."""
 
+import functools
 import linecache
 import sys
 
 import numpy as np
 
+from toolkit.emulator.hopper.faults import HopperReport, access_name
 from toolkit.emulator.layout import (
     LANES,
     MARK_SHIFTS,
@@ -52,6 +54,11 @@ def kernel_error(worker: Worker, status: int) -> KernelError:
     job, machine = worker.job, worker.machine
     if status in USES:
         pc, thread_index, problem = _undefined_value(worker, Status(status))
+    elif status in (Status.HOPPER_FAULT, Status.ENDLESS_WAIT):
+        assert worker.hopper is not None
+        place, thread_at = functools.partial(_place, worker), functools.partial(_coordinates, shape=job.block)
+        report = HopperReport(job.program.instructions, machine, worker.hopper, place, thread_at)
+        pc, thread_index, problem = report.fault() if status == Status.HOPPER_FAULT else report.deadlock()
     else:
         pc, thread_index, problem = machine["stop_pc"], machine["stop_thread"], _problem(worker, Status(status))
     site = job.program.instructions[pc].site
@@ -108,8 +115,10 @@ def _problem(worker: Worker, status: Status) -> str:
     program = job.program
     op, other_pc = program.ops[machine["stop_pc"]], machine["other_pc"]
     other_line = where(program.instructions[other_pc].site)
-    access = f"{ACCESSES[op['access']]} of {op['size']} bytes at {_place(worker, int(machine['stop_address']))}"
-    other_access = f"the {ACCESSES[program.ops[other_pc]['access']]} at {other_line}"
+    access = (
+        f"{_access(worker, machine['stop_pc'])} of {op['size']} bytes at {_place(worker, int(machine['stop_address']))}"
+    )
+    other_access = f"the {_access(worker, other_pc)} at {other_line}"
     other_thread = int(machine["other_thread"])
     by_thread = f"by thread {_coordinates(other_thread, job.block)}"
     match status:
@@ -151,6 +160,11 @@ def _problem(worker: Worker, status: Status) -> str:
             return f"deadlock: `{opcode}` waits for lanes {int(machine['stop_lanes']):#010x}, which wait elsewhere"
         case _:
             return "the kernel trapped or failed an assertion"
+
+
+def _access(worker: Worker, pc: int) -> str:
+    program = worker.job.program
+    return access_name(program.instructions[pc]) or ACCESSES[program.ops[pc]["access"]]
 
 
 def _region_index(address: int) -> int:

@@ -18,6 +18,7 @@ Body = list[Instruction | str]
 BUILT_IN_FUNCTIONS = ("vprintf", "__assertfail")
 MAX_INSTRUCTIONS = 2_000_000
 WAITING_INSTRUCTIONS = {"bar", "barrier", "shfl", "vote", "match", "redux", "mma", "ldmatrix"}
+WAITING_INSTRUCTIONS |= {"stmatrix", "elect", "wgmma", "setmaxnreg"}
 
 
 @dataclass(eq=False)

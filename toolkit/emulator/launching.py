@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from toolkit.emulator.arguments import numba_arguments, ptx_arguments, type_array, type_key
 from toolkit.emulator.execution import execute
+from toolkit.emulator.hopper.architectures import check_architecture
 from toolkit.emulator.profiling import Launch, Profile, count_by_line, first_accesses, open_profiles
 from toolkit.emulator.program import Program, translate
 from toolkit.emulator.worker import Job
@@ -86,8 +87,10 @@ def _launch(
     else:
         program, argtypes, names = _specialize(kernel, args, capability)
         name, arguments = kernel.py_func.__name__, numba_arguments(program, names, args)
+    check_architecture(program.newer_instructions, capability)
     if shared_bytes and program.variables.shared_bytes:
-        target.check_launch(grid, block, shared_bytes + program.variables.shared_bytes)
+        static_bytes = program.variables.dynamic_shared_offset if program.hopper else program.variables.shared_bytes
+        target.check_launch(grid, block, shared_bytes + static_bytes)
     check_block(name if kernel is None else kernel, program.ptx, program.kernel.directives, block, capability)
     counters = execute(Job(name, program, arguments, grid, block, shared_bytes, bool(profiles), sanitize))
     if counters is not None:

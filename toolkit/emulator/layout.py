@@ -49,6 +49,7 @@ class Kind(IntEnum):
     COMMIT_COPIES = 9
     WAIT_COPIES = 10
     PRINT = 11
+    HOPPER = 12  # `runtime/hopper` runs it
 
 
 class Access(IntEnum):
@@ -85,6 +86,20 @@ class Status(IntEnum):
     UNDEFINED_VALUE = 15
     UNDEFINED_ADDRESS = 16
     UNDEFINED_CONDITION = 17
+    WAITING = 18  # the op has run, and its lanes give the others a turn
+    BLOCKED = 19  # the same, but it must run again
+    ENDLESS_WAIT = 20
+    HOPPER_FAULT = 21
+
+
+class Event(IntEnum):
+    """Why the scheduler calls `runtime/hopper`."""
+
+    OP = 0
+    BLOCK_STARTS = 1
+    BLOCK_ENDS = 2
+    LANES_MEET = 3  # at a barrier of either kind
+    BARRIER_OPENS = 4
 
 
 class Absence(IntEnum):
@@ -107,12 +122,12 @@ class Rule(IntEnum):
     WARP_WIDE = 5  # all, in every member lane
 
 
-def _record(**fields: object) -> np.dtype:
+def record(**fields: object) -> np.dtype:
     return np.dtype(list(fields.items()), align=True)
 
 
 # Register operands are byte offsets into the warp's register file.
-OP = _record(
+OP = record(
     handler="i8",
     kind="i1",
     access="i1",
@@ -123,6 +138,8 @@ OP = _record(
     run="i4",  # how many ops from this one on are plain arithmetic, with no guard and no members
     members="i4",  # the register that names the lanes which must arrive together
     operands=("i4", MAX_OPERANDS),
+    is_observed="i1",  # Hopper's sanitizer sees it first
+    is_named="i1",  # a barrier for a given number of threads
     offset="i8",
     base="i4",
     size="i4",
@@ -135,7 +152,7 @@ OP = _record(
     fences="i1",
 )
 
-REGION = _record(
+REGION = record(
     start="i8",
     size="i8",
     host="i8",
@@ -145,7 +162,7 @@ REGION = _record(
     shadow="i8",
 )
 
-WARP = _record(
+WARP = record(
     registers="i8",
     first_thread="i8",
     present="i8",
@@ -158,7 +175,7 @@ WARP = _record(
     pcs=("i4", LANES),
 )
 
-COUNTERS = _record(
+COUNTERS = record(
     executions="i8",
     lanes="i8",
     global_bytes="i8",
@@ -173,7 +190,7 @@ COUNTERS = _record(
 TOTALS = COUNTERS.names.index("first_global_lanes")  # type: ignore[union-attr]
 
 # One host thread's state. Fields that Python sets come first, in the order it packs them.
-MACHINE = _record(
+MACHINE = record(
     ops="i8",
     op_count="i8",
     regions="i8",
@@ -186,6 +203,8 @@ MACHINE = _record(
     register_bytes="i8",
     counters="i8",
     sanitizer="i8",
+    hopper="i8",  # a `hopper.layout.HOPPER`, or 0 if the kernel needs none
+    run_hopper="i8",
     dynamic_shared="i8",
     grid=("i8", 3),
     block=("i8", 3),
@@ -195,6 +214,7 @@ MACHINE = _record(
     block_is_running="i8",
     current_warp="i8",
     someone_polls="i8",
+    idle_rounds="i8",  # in which warps have done nothing but wait
     votes="i8",
     voters="i8",
     vote_result=("i4", 2),  # how many threads voted true at the last barrier, and how many voted
@@ -223,7 +243,7 @@ MACHINE = _record(
 
 COPY_GROUPS = 16  # how many finished cp.async groups of a thread the sanitizer remembers
 
-SANITIZER = _record(
+SANITIZER = record(
     check_access="i8",  # the addresses of those two functions
     check_lanes="i8",
     shared_granule="i8",  # log2 of its bytes
@@ -238,6 +258,11 @@ SANITIZER = _record(
     committed=("i8", MAX_WARPS * LANES),
     awaited=("i8", MAX_WARPS * LANES),
     awaited_clock=("i8", (MAX_WARPS * LANES, COPY_GROUPS)),
+    # Vector clocks, in a kernel with mbarriers or named barriers: see `runtime/hopper/clocks.py`.
+    observe="i8",
+    clocks="i8",
+    clock_bytes="i8",
+    apart=("i8", MAX_WARPS),
     # The rest follows undefined values, in a kernel that has shuffles.
     flows="i8",
     register_marks="i8",
@@ -253,7 +278,7 @@ SANITIZER = _record(
 )
 
 # The last write and reads of a granule. Clocks count from the block's start, and blocks from 1: 0 means "never".
-SHADOW = _record(
+SHADOW = record(
     write_block="i4",  # negated if it has made only atomic updates
     read_block="i4",
     write_clock="u4",
@@ -268,13 +293,13 @@ SHADOW = _record(
 )
 
 # How an op passes undefined values on. `sources` and `results` have a bit for each of its operands.
-DATAFLOW = _record(rule="i1", width="i1", is_guarded="i1", sources="u2", results="u2")
+DATAFLOW = record(rule="i1", width="i1", is_guarded="i1", sources="u2", results="u2")
 
 # A mark packs the shuffle's pc, the thread that ran it, the source lane and an Absence.
 MARK_SHIFTS = (18, 8, 3)
-MARKS = _record(lanes="i8", origins=("i8", LANES))  # of one register
+MARKS = record(lanes="i8", origins=("i8", LANES))  # of one register
 
 
-def offset_of(record: np.dtype, name: str) -> int:
-    assert record.fields is not None
-    return int(record.fields[name][1])
+def offset_of(dtype: np.dtype, name: str) -> int:
+    assert dtype.fields is not None
+    return int(dtype.fields[name][1])

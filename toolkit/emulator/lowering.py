@@ -1,5 +1,6 @@
 """Rewrites the few PTX instructions that the runtime carries out in a different shape, or in two steps."""
 
+from toolkit.emulator.hopper.tensor_maps import lower_edit
 from toolkit.emulator.ptx import Address, Instruction, Literal, Operand, Register
 from toolkit.emulator.variables import Variables, literal_bits
 
@@ -22,6 +23,10 @@ def lower(instruction: Instruction, variables: Variables) -> list[Instruction]:
         steps = [("cp.async.commit_group", []), ("cp.async.wait_group", [[Literal("0")]])]
     elif instruction.opcode.startswith(("cp.async.ca.", "cp.async.cg.")):
         steps = _asynchronous_copy(instruction)
+    elif name == "tensormap":
+        steps = lower_edit(instruction)
+    elif instruction.opcode.startswith(("fence.mbarrier_init.", "fence.proxy.tensormap::")):
+        steps = [("prefetch", [])]  # nothing to do: both take effect at once here
     else:
         return [instruction]
     return [Instruction(opcode, operands, instruction.site, instruction.guard) for opcode, operands in steps]

@@ -85,7 +85,8 @@ def _runtime_ir(module: str, function: str, name: str) -> str:
 def runtime_function(module: str, function: str, what: str) -> int:
     """The address of a function in `runtime/`. The sanitizer's are compiled apart, when a launch first needs them."""
     package = Path(__file__).parent
-    sources = [path.read_bytes() for path in (package / "layout.py", *sorted(package.glob("runtime/*.py")))]
+    patterns = ["layout.py", "runtime/*.py", *["hopper/layout.py", "runtime/hopper/*.py"] * module.startswith("hopper")]
+    sources = [path.read_bytes() for pattern in patterns for path in sorted(package.glob(pattern))]
     identity = version("numba"), compiler_source(), sources, function
     make_ir = functools.partial(_runtime_ir, module, function)
     with compile_lock, interrupts.deferred():

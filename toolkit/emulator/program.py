@@ -11,6 +11,8 @@ import numpy as np
 from toolkit.emulator import native, ptx
 from toolkit.emulator.dataflow import Dataflow, dataflow_of, encode_dataflow
 from toolkit.emulator.flow import Block, lay_out
+from toolkit.emulator.hopper import architectures, decoding
+from toolkit.emulator.hopper.tables import Tables, make_tables
 from toolkit.emulator.instructions import Form, Shape, UnsupportedError, describe
 from toolkit.emulator.layout import ALL_LANES, MAX_OPERANDS, NONE, OP, WINDOW_BASE, Access, Kind, Space
 from toolkit.emulator.lowering import lower
@@ -49,6 +51,8 @@ class Program:
     is_counted: np.ndarray
     flops: np.ndarray
     dataflow: np.ndarray | None  # by op, if the kernel has shuffles
+    hopper: Tables | None  # if it has asynchronous instructions, mbarriers or named barriers
+    newer_instructions: list[Instruction]  # one of each kind that only some architectures have
 
     @functools.cached_property
     def has_warp_instructions(self) -> bool:
@@ -109,8 +113,13 @@ class _Translator:
         self.words: list[set[str]] = []  # of each op's opcode
         self.starts: dict[Block, int] = {}
         self.jumps: dict[int, Block] = {}
+        self.steps: list[decoding.Step] = []
 
     def translate(self, text: str) -> Program:
+        written = [instruction for block in self.blocks for instruction in block.instructions]
+        newer = architectures.newer_instructions(written)
+        if newer:
+            self.variables.lay_out_shared(decoding.shared_arrays(written, self.variables))
         for block, next_block in zip(self.blocks, [*self.blocks[1:], None], strict=True):
             self.starts[block] = len(self.ops)
             for instruction in block.instructions:
@@ -123,18 +132,27 @@ class _Translator:
         for op, instruction in zip(reversed(self.ops), reversed(self.instructions), strict=True):
             is_plain = op["kind"] == Kind.COMPUTE and not (op.keys() & {"members", "fences"} or instruction.guard)
             run = op["run"] = run + 1 if is_plain else 0
+        watched = decoding.watched_registers(self.steps, self.instructions)
+        for register in watched:
+            self.registers.pin(register)
         self.registers.allocate()
+        ops, tables = self.encode(), None
+        if self.steps or ops["is_named"].any():
+            uses = zip(self.instructions, self.operands, self.dataflow, strict=True)
+            tables = make_tables(text, self.kernel, ops, self.steps, watched, self.registers.slots, uses)
         return Program(
             text,
             self.kernel,
             self.variables,
-            self.encode(),
+            ops,
             np.frombuffer(self.registers.constants, np.uint8),
             self.registers.size,
             self.instructions,
             np.array(self.is_counted),
             np.array(self.flops),
             encode_dataflow(self.dataflow),
+            tables,
+            newer,
         )
 
     def mark_unordered_accesses(self) -> None:
@@ -152,6 +170,9 @@ class _Translator:
 
     def add_instruction(self, instruction: Instruction) -> None:
         try:
+            if hopper_step := decoding.decode(instruction, self.variables):
+                self.add_step(instruction, hopper_step)
+                return
             for index, step in enumerate(lower(instruction, self.variables)):
                 kind = CONTROL.get(step.opcode.removesuffix(".uni"))
                 op = self.add_op(step, is_counted=index == 0)
@@ -168,6 +189,24 @@ class _Translator:
                 f"{where(instruction.site)}: the emulator does not know the instruction `{instruction.opcode}`, "
                 "or not with these operands"
             ) from error
+
+    def add_step(self, instruction: Instruction, step: decoding.Step) -> None:
+        """An op for `runtime/hopper`, after those that work out its operands. Its first operand is its result."""
+        for each in step.preparation:
+            self.decode(each, self.add_op(each, is_counted=False))
+        op = self.add_op(instruction, is_counted=True)
+        op["kind"], op["target"], op["access"], op["size"] = Kind.HOPPER, len(self.steps), step.access, LARGEST_GRANULE
+        if step.whole_warp:
+            op["members"] = self.registers.constant(ALL_LANES, 32)
+        sources = [self.source(scalar, type, instruction) for scalar, type in step.sources]
+        for register in step.accumulators:
+            self.use(register)
+        result = self.use(step.result, overwrites=instruction.guard is None) if step.result else NONE
+        self.operands[-1], self.flops[-1] = [result, *sources], step.flops
+        read = (2 << len(sources)) - 2
+        self.dataflow[-1] = self.dataflow[-1]._replace(sources=read, results=int(step.result is not None))
+        self.words[-1] = {instruction.name} & {"mbarrier"}  # its `acquire` or `fence` is no sign of a lock
+        self.steps.append(step)
 
     def add_op(self, instruction: Instruction, is_counted: bool) -> dict[str, Slot]:
         guard = instruction.guard
@@ -191,7 +230,8 @@ class _Translator:
             site = self.instructions[-1].site if self.instructions else ()
             op = self.add_jump(Instruction("bra", [], site), block.following, is_counted=False)
             loop = self.words[self.starts[block.following] :] if block.closes_loop else []
-            if any(words & SELF_ORDERED or words & {"atom", "nanosleep"} for words in loop):
+            signs = {"atom", *SELF_ORDERED} | (set() if {"mbarrier"} in loop else {"nanosleep"})
+            if any(words & signs for words in loop):
                 op["kind"] = Kind.POLL
 
     def add_jump(self, branch: Instruction, target: Block, is_counted: bool) -> dict[str, Slot]:
@@ -216,6 +256,8 @@ class _Translator:
             self.decode_access(instruction, form, op)
         elif form.name == "ld_argument":
             op["offset"] = self.argument_offset(instruction, form)
+        elif form.kind in (Kind.BARRIER, Kind.BARRIER_ARRIVE):
+            op["is_named"] = "red" not in form and scalars[1] != Literal("0")
         if form.members is not None:
             op["members"] = slots[form.members]
         elif form.whole_warp:

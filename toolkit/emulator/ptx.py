@@ -92,6 +92,7 @@ FILE = re.compile(r'^\s*\.file\s+(\d+)\s+"([^"]*)"', re.MULTILINE)
 LOCATION = re.compile(r"\.loc\s+(\d+\s+\d+\s+\d+)(?:.*inlined_at\s+(\d+\s+\d+\s+\d+))?")
 INSTRUCTION = re.compile(r"(?:@\s*(!?\s*[\w$%]+)\s+)?([\w.:]+)\s*(.*)", re.DOTALL)
 OPERAND = re.compile(r"[\[{(][^\]})]*[\]})](?:\|[^,]+)?|[^,]+")
+TENSOR_OPERAND = re.compile(r"\[([^\],]*),(\{[^}]*\})\]")  # `[map, {x, y}]` is read as `[map], {x, y}`
 SPACE = re.compile(r"\.(reg|global|const|shared|local|param)\b")
 TYPE = re.compile(r"\.(pred|(?:[busf]|bf|tf)\d+(?:x2)?)\b")
 DECLARED = re.compile(r"(?:^|[\s,])([A-Za-z_$%][\w$]*)\s*(?:<(\d+)>|((?:\[\s*\d*\s*\])*))")
@@ -168,7 +169,8 @@ class _Parser:
             raise KernelError(f"cannot read the PTX after line {line}: {rest[:60]!r}")
         for instruction, text, scope in self.unresolved:
             try:
-                instruction.operands = [scope.operand(part) for part in OPERAND.findall(text)]
+                parts = OPERAND.findall(TENSOR_OPERAND.sub(r"[\1],\2", text) if "}]" in text else text)
+                instruction.operands = [scope.operand(part) for part in parts]
             except (ValueError, IndexError) as error:
                 raise KernelError(f"cannot read `{instruction.opcode} {text}`") from error
         return self.module

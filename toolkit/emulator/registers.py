@@ -60,6 +60,10 @@ class RegisterFile:
             if span[1] != block:
                 span[1] = -1
 
+    def pin(self, register: Register) -> None:
+        """Give a register a slot of its own, since it is used after the op that names it."""
+        self.spans[register.name][1] = -1
+
     def allocate(self) -> None:
         self.size = len(LAUNCH_REGISTERS) * SLOT_BYTES + len(self.constants)
         busy: list[tuple[int, int, int]] = []  # a heap of (last op, slot, bits)

@@ -2,6 +2,7 @@
 
 import re
 import struct
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -75,10 +76,24 @@ class Variables:
         ]
         self.addresses = {name: region_start(PARAMETERS) + offset for name, offset in self.parameter_offsets.items()}
         self.dynamic_shared_address: int | None = None
+        self.dynamic_alignment = 128
 
     @property
     def dynamic_shared_offset(self) -> int:
-        return round_up(self.shared_bytes, 128)
+        return round_up(self.shared_bytes, self.dynamic_alignment)
+
+    def lay_out_shared(self, names: Iterable[str]) -> None:
+        """Place these shared arrays now, the dynamic ones last, so that the low bits of each address are its offset.
+
+        Swizzles and wgmma's descriptors depend on those bits.
+        """
+        variables = [self.module.variables[name] for name in names]
+        for variable in variables:
+            if variable.size is not None:
+                self.address(variable.name)
+        self.dynamic_alignment = max([16, *(variable.alignment for variable in variables if variable.size is None)])
+        offset = self.dynamic_shared_offset
+        self.dynamic_shared_address = self.add_window("dynamic shared memory", Space.SHARED, None, offset)
 
     def address(self, name: str) -> int:
         """The address of a variable in its own space. Raises KeyError for a name that is not one."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from toolkit.emulator import layout, native
 from toolkit.emulator.arguments import Arguments, Buffer, host_address
+from toolkit.emulator.hopper.state import HopperState
 from toolkit.emulator.layout import LANES, Space
 from toolkit.emulator.program import Program
 from toolkit.jit.limits import Dim3, round_up
@@ -77,6 +78,12 @@ class Worker:
         self.regions = self.list_regions(self.address + shared, self.address + local)
         self.shadows: list[np.ndarray] = []
         sanitizer = self.add_sanitizer(self.address + shared, warps) if job.sanitize else 0
+        ops, self.hopper = program.ops, None
+        if program.hopper:
+            self.hopper = HopperState(program.hopper, warps, self.address + shared)
+            if job.sanitize:
+                ops = program.hopper.sanitized_ops
+                self.hopper.add_sanitizer(self.shadows[0], host_address(self.shadows[1]), len(self.shadows[1]))
         self.region_table = (ctypes.c_int64 * (len(self.regions) * layout.REGION.itemsize // 8))()
         fields = (each for region in self.regions for each in _fields_of(region))
         struct.pack_into(f"<{len(self.region_table)}q", self.region_table, 0, *fields)
@@ -84,7 +91,7 @@ class Worker:
         HEADER.pack_into(
             self.memory.data,
             0,
-            host_address(program.ops),
+            host_address(ops),
             len(program.ops),
             ctypes.addressof(self.region_table),
             len(self.regions),
@@ -96,6 +103,7 @@ class Worker:
             program.register_bytes,
             0 if self.counters is None else host_address(self.counters),
             sanitizer,
+            *((self.hopper.address, self.hopper.run) if self.hopper else (0, 0)),
             job.shared_bytes,
             *job.grid,
             *job.block,

@@ -6,6 +6,7 @@ import operator
 from toolkit.emulator.instructions.form import Form, UnsupportedError, instruction
 from toolkit.emulator.instructions.vectors import Value, deinterleave, interleave
 from toolkit.emulator.layout import WINDOW_BASE
+from toolkit.emulator.variables import PARAMETERS, region_start
 
 LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 
@@ -241,4 +242,6 @@ def convert_address(form: Form) -> None:
     address = form.read(1)
     if form.choice("shared shared::cta local"):
         address = address - WINDOW_BASE if "to" in form else address + WINDOW_BASE
+    elif "param" in form and "to" not in form:  # Triton keeps only 32 bits of a parameter's address
+        address = address | region_start(PARAMETERS)
     form.write(address)

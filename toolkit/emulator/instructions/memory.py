@@ -175,6 +175,6 @@ def fence(form: Form) -> None:
     form.code.lines.append("fence seq_cst")
 
 
-@instruction("prefetch prefetchu nanosleep", f"{SPACES} L[12] {CACHE_HINTS}")
+@instruction("prefetch prefetchu nanosleep", f"{SPACES} L[12] tensormap {CACHE_HINTS}")
 def hint(form: Form) -> None:
     """These change only timing."""

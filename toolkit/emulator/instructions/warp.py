@@ -5,7 +5,7 @@ import operator
 import re
 
 from toolkit.emulator.instructions.form import Form, UnsupportedError, instruction
-from toolkit.emulator.instructions.memory import ATOMICS, declare_access, gather
+from toolkit.emulator.instructions.memory import ATOMICS, declare_access, gather, scatter
 from toolkit.emulator.instructions.rounding import from_storage, to_storage
 from toolkit.emulator.instructions.vectors import Value, concatenate, deinterleave, interleave
 from toolkit.emulator.layout import LANES, Access, Kind
@@ -22,6 +22,12 @@ def member_mask(form: Form) -> Value:
 @instruction("activemask")
 def active_mask(form: Form) -> None:
     form.write(form.lane_mask().broadcast())
+
+
+@instruction("elect", "sync")
+def elect(form: Form) -> None:
+    leader = member_mask(form).call("cttz", flag="false")
+    form.write_all([leader, leader.equals(form.code.sequence(range(LANES)))])
 
 
 @instruction("shfl", "sync up down bfly idx")
@@ -121,6 +127,18 @@ def load_matrices(form: Form) -> None:
     for index in range(count):
         matrix = form.code.load(form.code.pointer(rows, index * 2 * TILE * TILE), "u16", TILE * TILE)
         form.write(transpose(matrix) if "trans" in form else matrix, index)
+
+
+@instruction("stmatrix", "sync aligned m8n8 x[124] trans shared(::cta)?")
+def store_matrices(form: Form) -> None:
+    """The reverse of ldmatrix."""
+    matrices = [register.view("u16") for register in form.read_all(1, "u32")]
+    count = len(matrices)
+    if form.type != "b16" or f"x{count}" not in form:
+        raise UnsupportedError
+    form.whole_warp = True
+    declare_access(form, Access.WRITE, 0, 2 * TILE, -1 if count == 4 else (1 << count * TILE) - 1)
+    scatter(form, concatenate([transpose(matrix) if "trans" in form else matrix for matrix in matrices] * (4 // count)))
 
 
 @instruction("movmatrix", "sync aligned m8n8 trans")

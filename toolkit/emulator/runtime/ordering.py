@@ -3,7 +3,7 @@
 The clock goes up at each barrier of either kind, and each access is stamped with it.
 """
 
-from toolkit.emulator.layout import ALL_LANES, COPY_GROUPS, LANES
+from toolkit.emulator.layout import ALL_LANES, COPY_GROUPS, LANES, MAX_WARPS
 from toolkit.emulator.runtime.primitives import Op, Sanitizer, Warp, load32, lowest_lane, native
 
 LANE_SHIFT = 5
@@ -74,6 +74,16 @@ def note_wait(sanitizer: Sanitizer, warp: Warp, lanes: int, groups_left: int) ->
 
 
 @native
+def known(sanitizer: Sanitizer, thread: int, entry: int) -> int:
+    """An entry of the thread's vector clock: its warp's, unless the lane has learnt more apart from the others."""
+    warp, column = thread >> LANE_SHIFT, sanitizer.clocks + 4 * entry
+    value = load32(column + warp * sanitizer.clock_bytes)
+    if sanitizer.apart[warp] >> (thread & (LANES - 1)) & 1:
+        return max(value, load32(column + (MAX_WARPS + thread) * sanitizer.clock_bytes))
+    return value
+
+
+@native
 def is_ordered(sanitizer: Sanitizer, clock: int, earlier: int, thread: int) -> bool:
     """Whether something that thread `earlier` did at `clock` precedes `thread` now."""
     warp = earlier >> LANE_SHIFT
@@ -81,6 +91,8 @@ def is_ordered(sanitizer: Sanitizer, clock: int, earlier: int, thread: int) -> b
         return True
     # A warp that has fenced since the last barrier takes part in a lock or a flag, which is trusted.
     if max(sanitizer.fenced[warp], sanitizer.fenced[thread >> LANE_SHIFT]) >= sanitizer.barrier_clock:
+        return True
+    if sanitizer.clocks and known(sanitizer, thread, earlier) > clock - sanitizer.block_clock:
         return True
     if thread >> LANE_SHIFT != warp:
         return False

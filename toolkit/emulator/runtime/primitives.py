@@ -43,7 +43,7 @@ def native(function: Function) -> Function:
     return numba.njit(signature, error_model="numpy", **options)(function)
 
 
-def _builtin(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
+def builtin(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
     """Turn `emit(builder, *values)` into a function that native code can call."""
 
     def define(emit: Callable[..., Any]) -> Any:
@@ -58,8 +58,8 @@ def _builtin(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any
     return define
 
 
-def _record_reader(record: Any) -> Any:
-    @_builtin(record, types.int64, types.int64)
+def record_reader(record: Any) -> Any:
+    @builtin(record, types.int64, types.int64)
     def record_at(builder, address, index):
         start = builder.add(address, builder.mul(index, I64(record.size)))
         return builder.inttoptr(start, ir.ArrayType(I8, record.size).as_pointer())
@@ -68,7 +68,7 @@ def _record_reader(record: Any) -> Any:
 
 
 def _loader(bits: int) -> Any:
-    @_builtin(types.int64, types.int64)
+    @builtin(types.int64, types.int64)
     def load(builder, address):
         value = builder.load(builder.inttoptr(address, ir.IntType(bits).as_pointer()), align=1)
         return builder.zext(value, I64)
@@ -77,7 +77,7 @@ def _loader(bits: int) -> Any:
 
 
 def _storer(bits: int) -> Any:
-    @_builtin(types.int64, types.int64, types.int64)
+    @builtin(types.int64, types.int64, types.int64)
     def store(builder, address, value):
         word = ir.IntType(bits)
         builder.store(builder.trunc(value, word), builder.inttoptr(address, word.as_pointer()), align=1)
@@ -86,34 +86,34 @@ def _storer(bits: int) -> Any:
     return store
 
 
-machine_at, warp_at, op_at, region_at = map(_record_reader, (Machine, Warp, Op, Region))
-counters_at, sanitizer_at = map(_record_reader, (Counters, Sanitizer))
-shadow_at, dataflow_at, marks_at = map(_record_reader, (Shadow, Dataflow, Marks))
+machine_at, warp_at, op_at, region_at = map(record_reader, (Machine, Warp, Op, Region))
+counters_at, sanitizer_at = map(record_reader, (Counters, Sanitizer))
+shadow_at, dataflow_at, marks_at = map(record_reader, (Shadow, Dataflow, Marks))
 load8, load32, load64 = map(_loader, (8, 32, 64))
 store8, store32, store64 = map(_storer, (8, 32, 64))
 
 
-@_builtin(types.int64, Machine)
+@builtin(types.int64, Machine)
 def address_of(builder, machine):
     return builder.ptrtoint(machine, I64)
 
 
-@_builtin(types.int64, types.int64)
+@builtin(types.int64, types.int64)
 def lowest_lane(builder, lanes):
     return builder.cttz(lanes, ir.IntType(1)(0))
 
 
-@_builtin(types.int64, types.int64)
+@builtin(types.int64, types.int64)
 def lane_count(builder, lanes):
     return builder.ctpop(lanes)
 
 
-@_builtin(types.int64, types.int64)
+@builtin(types.int64, types.int64)
 def take_ticket(builder, counter):
     return builder.atomic_rmw("add", builder.inttoptr(counter, I64.as_pointer()), I64(1), "monotonic")
 
 
-@_builtin(types.int64, types.int64, Op, types.int64, types.int64, Machine)
+@builtin(types.int64, types.int64, Op, types.int64, types.int64, Machine)
 def call_handler(builder, handler, op, registers, lanes, machine):
     arguments = [op, builder.inttoptr(registers, POINTER), builder.trunc(lanes, I32), machine]
     signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
@@ -122,7 +122,7 @@ def call_handler(builder, handler, op, registers, lanes, machine):
 
 
 def _checker(*integers: Any) -> Any:
-    @_builtin(types.IntEnumMember(layout.Status, types.int64), types.int64, Machine, Warp, Op, *integers)
+    @builtin(types.IntEnumMember(layout.Status, types.int64), types.int64, Machine, Warp, Op, *integers)
     def call_check(builder, function, *given):
         """Call a native function that returns a Status. Numba's convention: result, exception, arguments."""
         status = cgutils.alloca_once(builder, I64)
@@ -135,6 +135,7 @@ def _checker(*integers: Any) -> Any:
 
 
 call_check_access, call_check_lanes = _checker(*[types.int64] * 2), _checker(*[types.int64] * 3)
+call_hopper = call_check_lanes  # with an event for its last argument
 
 WIDE = ir.VectorType(I64, LANES)
 
@@ -157,7 +158,7 @@ def _load_register(builder: Any, address: Any, bits: int) -> Any:
 
 
 def _gap_finder(bits: int) -> Any:
-    @_builtin(types.int64, types.int64, types.int64)
+    @builtin(types.int64, types.int64, types.int64)
     def has_gaps(builder, register, size):
         """Whether the lanes' addresses are anything but `size` bytes apart."""
         addresses = _load_register(builder, register, bits)
@@ -170,7 +171,7 @@ def _gap_finder(bits: int) -> Any:
 
 
 def _lane_placer(bits: int) -> Any:
-    @_builtin(types.int64, *[types.int64] * 10)
+    @builtin(types.int64, *[types.int64] * 10)
     def place_lanes(builder, hosts, register, offset, start, last, size, host, stride, lanes, idle):
         """Translate 32 addresses at once into one region. Returns whether any is outside it or misaligned."""
         spread = functools.partial(_spread, builder)

@@ -16,6 +16,7 @@ from toolkit.emulator.layout import (
     SLOT_BYTES,
     TID,
     WARPID,
+    Event,
     Kind,
     Status,
 )
@@ -38,6 +39,7 @@ from toolkit.emulator.runtime.primitives import (
     call_check_access,
     call_check_lanes,
     call_handler,
+    call_hopper,
     counters_at,
     lane_count,
     load32,
@@ -55,6 +57,7 @@ from toolkit.emulator.runtime.primitives import (
 
 END = 2**31 - 1
 POLLS_PER_TURN = 64
+MAX_IDLE_ROUNDS = 10_000
 CONSTANTS_START = len(LAUNCH_REGISTERS) * SLOT_BYTES
 
 
@@ -123,8 +126,24 @@ def lowest_pc(warp: Warp, lanes: int) -> int:
 
 
 @native
+def tell_hopper(machine: Machine, event: int) -> Status:
+    if not machine.hopper:
+        return Status.OK
+    return call_hopper(machine.run_hopper, machine, warp_of(machine, 0), op_at(machine.ops, 0), 0, 0, event)
+
+
+@native
+def observe(machine: Machine, warp: Warp, pc: int, detail: int, event: int) -> Status:
+    """Tell Hopper's sanitizer, if this launch has it."""
+    if not (machine.hopper and machine.sanitizer):
+        return Status.OK
+    function = sanitizer_at(machine.sanitizer, 0).observe
+    return call_hopper(function, machine, warp, op_at(machine.ops, pc), pc, detail, event)
+
+
+@native
 def start_block(machine: Machine) -> None:
-    machine.block_is_running, machine.barrier_pc = 1, NONE
+    machine.block_is_running, machine.barrier_pc, machine.idle_rounds = 1, NONE, 0
     for barrier in range(BARRIERS):
         machine.arrivals[barrier] = 0
     row, x = divmod(machine.block_index, machine.grid[0])
@@ -139,6 +158,7 @@ def start_block(machine: Machine) -> None:
     machine.fuel -= machine.warp_count * machine.op_count
     if machine.sanitizer:
         note_new_block(sanitizer_at(machine.sanitizer, 0), thread_count(machine))
+    tell_hopper(machine, Event.BLOCK_STARTS.value)
 
 
 @native
@@ -165,6 +185,15 @@ def access_memory(machine: Machine, warp: Warp, op: Op, pc: int, lanes: int) -> 
 
 
 @native
+def open_barrier(machine: Machine, barrier: int) -> None:
+    machine.arrivals[barrier] = machine.idle_rounds = 0
+    observe(machine, warp_of(machine, 0), 0, barrier, Event.BARRIER_OPENS.value)
+    for index in range(machine.warp_count):
+        if warp_of(machine, index).barrier == barrier:
+            warp_of(machine, index).at_barrier = 0
+
+
+@native
 def arrive_at_barrier(machine: Machine, warp: Warp, op: Op, pc: int, lanes: int) -> Status:
     first = warp.registers + 4 * lowest_lane(lanes)
     barrier = load32(first + op.operands[0]) % BARRIERS
@@ -173,14 +202,20 @@ def arrive_at_barrier(machine: Machine, warp: Warp, op: Op, pc: int, lanes: int)
     if op.kind == Kind.BARRIER:
         warp.barrier = barrier
         warp.at_barrier |= lanes
-        machine.votes += lane_count(lanes & load32(warp.registers + op.operands[2]))
-        machine.voters += lane_count(lanes)
-    if machine.sanitizer and not machine.expected[barrier]:
+    status = observe(machine, warp, pc, lanes, Event.LANES_MEET.value)
+    if op.is_named and machine.expected[barrier]:
+        if machine.arrivals[barrier] >= machine.expected[barrier]:
+            open_barrier(machine, barrier)
+            machine.someone_polls = 1  # warps that have had their turn may go on
+        return status
+    machine.votes += lane_count(lanes & load32(warp.registers + op.operands[2]))
+    machine.voters += lane_count(lanes)
+    if machine.sanitizer and not machine.expected[barrier] and barrier == 0:
         if machine.barrier_pc != NONE and machine.barrier_pc != pc:
             machine.other_pc = machine.barrier_pc
             return Status.BARRIER_MISSED
         machine.barrier_pc = pc
-    return Status.OK
+    return status
 
 
 @native
@@ -200,6 +235,7 @@ def control(machine: Machine, warp: Warp, op: Op, pc: int, lanes: int) -> Status
         sanitizer = sanitizer_at(machine.sanitizer, 0)
         if op.kind == Kind.WARP_BARRIER:
             note_warp_barrier(sanitizer, warp, op, lanes)
+            observe(machine, warp, pc, lanes, Event.LANES_MEET.value)
         elif op.kind == Kind.COMMIT_COPIES:
             note_commit(sanitizer, warp, lanes)
         else:
@@ -222,6 +258,8 @@ def sanitize_op(machine: Machine, warp: Warp, op: Op, pc: int, lanes: int, activ
     sanitizer = sanitizer_at(machine.sanitizer, 0)
     if op.fences and active:
         note_fence(sanitizer, warp)
+    if op.is_observed and active and observe(machine, warp, pc, active, Event.OP.value) != Status.OK:
+        return Status.HOPPER_FAULT
     if op.members != NONE or machine.has_marks:
         return call_check_lanes(sanitizer.check_lanes, machine, warp, op, pc, lanes, active)
     return Status.OK
@@ -272,9 +310,17 @@ def run_lanes(machine: Machine, warp: Warp, lanes: int, pc: int, next_parked: in
             if op.kind == Kind.POLL:
                 warp.polls += 1
                 if warp.polls % POLLS_PER_TURN == 0:
-                    warp.resting |= lanes
+                    warp.resting, machine.idle_rounds = warp.resting | lanes, 0  # it may wait for another block
                     break
             if machine.fuel < 0:
+                break
+        elif op.kind == Kind.HOPPER:
+            status = call_hopper(machine.run_hopper, machine, warp, op, pc - 1, active, Event.OP.value)
+            if status == Status.WAITING or status == Status.BLOCKED:
+                pc, status = pc - (status == Status.BLOCKED), Status.OK
+                warp.resting |= lanes
+                break
+            if status != Status.OK:
                 break
         else:
             status = control(machine, warp, op, pc - 1, active)
@@ -337,19 +383,20 @@ def release_barriers(machine: Machine) -> Status:
         alive += lane_count(warp_of(machine, index).alive)
     if not alive:
         machine.block_is_running = 0
-        return Status.OK
-    for barrier in range(BARRIERS):
-        if machine.arrivals[barrier] >= (machine.expected[barrier] or alive):
-            full |= 1 << barrier
-            machine.arrivals[barrier] = 0
+        return tell_hopper(machine, Event.BLOCK_ENDS.value)
     for index in range(machine.warp_count):
         warp = warp_of(machine, index)
         if warp.at_barrier:
             machine.stop_pc = warp.pcs[lowest_lane(warp.at_barrier)] - 1
             machine.stop_thread = warp.first_thread + lowest_lane(warp.at_barrier)
-            if full >> warp.barrier & 1:
-                warp.at_barrier = 0
+    for barrier in range(BARRIERS):
+        if machine.arrivals[barrier] >= (machine.expected[barrier] or alive):
+            open_barrier(machine, barrier)
+            full = 1
     if not full:
+        machine.idle_rounds += 1
+        if machine.idle_rounds > MAX_IDLE_ROUNDS:
+            return Status.ENDLESS_WAIT
         return Status.OK if machine.someone_polls else Status.BARRIER_DEADLOCK
     machine.vote_result[0], machine.vote_result[1] = machine.votes, machine.voters
     machine.votes = machine.voters = 0

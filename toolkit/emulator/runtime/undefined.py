@@ -307,6 +307,8 @@ def follow_op(machine: Machine, warp: Warp, op: Op, pc: int, lanes: int, active:
         lane = lowest_lane(marked_lanes(machine, warp, op, flow.sources) & active)
         blame(machine, warp, lane, first_mark(machine, warp, op, flow.sources, lane))
         return Status.UNDEFINED_VALUE
+    else:
+        set_marks(machine, warp, op, flow.results, active, 0)
     if unsure:
         for lane in range(LANES):
             sanitizer.new_marks[lane] = guard.origins[lane]

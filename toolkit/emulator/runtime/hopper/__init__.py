@@ -1,0 +1,1 @@
+"""Runs and checks asynchronous instructions. It is compiled apart, when a kernel first has one."""
