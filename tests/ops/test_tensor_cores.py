@@ -61,10 +61,11 @@ def test_matmul_on_large_tiles(card, dtype, transposes):
 
 
 @pytest.mark.parametrize("dtype", [tk.float16, tk.float32], ids=str)
-def test_a_long_depth_is_split_without_atomics(dtype):
-    product, total = launches(["matmul", "add_splits"], check_product, SM_80, (2, 3, 2100, 70), dtype)
-    assert product.grid[1] == 4
-    assert not re.search(r"\b(atom|red)\.", product.ptx + total.ptx)
+def test_a_long_depth_is_split_without_float_atomics(dtype):
+    (merged,) = launches(["matmul"], check_product, SM_80, (2, 3, 2100, 70), dtype)
+    product, total = launches(["matmul", "add_splits"], check_product, SM_80, (1, 3, 5200, 70), dtype)
+    assert merged.grid[1] == 4 and product.grid[1] >= 9
+    assert re.findall(r"\s(?:atom|red)\.(?:global\.)?(\w+\.\w+) ", merged.ptx + product.ptx + total.ptx) == ["inc.u32"]
 
 
 def assert_attention_is_lean(card, dtype, size, kind=None, rate=0.0):

@@ -52,8 +52,8 @@ def with_running_sums(generator):
     Each addition rounds a partial sum, whose mean square is a third of the total's and a sixth of the products'.
     """
 
-    def noisy(ctx, a, b, bias, out, transpose_a, transpose_b):
-        gemm(ctx, a, b, bias, out, transpose_a, transpose_b)
+    def noisy(ctx, a, b, bias, out, transpose_a, transpose_b, epilogue=None):
+        gemm(ctx, a, b, bias, out, transpose_a, transpose_b, epilogue)
         a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
         partial_squares = out**2 / 3 + (a**2 @ b**2) / 6
         rounding = np.finfo(out.dtype).eps / np.sqrt(24)  # typical, relative to the value

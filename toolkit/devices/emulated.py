@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,7 @@ class EmulatorDevice(KernelDevice):
     def __init__(self, name: str, architecture: Architecture) -> None:
         self.name, self.target = name, emulated_target(architecture)
         self.pool = Pool(host_block)
+        self._stream = threading.RLock()  # as on a GPU, one launch follows another, so they can share `arrivals`
 
     def _allocate(self, nbytes: int) -> np.ndarray:
         memory = (capturing.get() or self).pool.lend(nbytes, lambda block: np.frombuffer(block, np.uint8, nbytes))
@@ -54,4 +56,10 @@ class EmulatorDevice(KernelDevice):
         return _host_view(array, array.dtype).copy()
 
     def _start(self, kernel: Any, grid: Any, block: Any, args: tuple[Any, ...], shared_bytes: int) -> None:
-        emulator.run(kernel, grid, block, _argument(args), shared_bytes, self.target.compiled_for)
+        with self._stream:
+            try:
+                emulator.run(kernel, grid, block, _argument(args), shared_bytes, self.target.compiled_for)
+            except BaseException:  # such as Stop, which leaves some blocks counted
+                if "arrivals" in vars(self):
+                    self.arrivals.memory.fill(0)
+                raise

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import abstractmethod
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ import numpy as np
 from toolkit.devices import cuda_copy
 from toolkit.devices.arrays import DeviceArray, Window
 from toolkit.devices.base import Device
-from toolkit.devices.graph import capturing
+from toolkit.devices.graph import Graph, capturing
 from toolkit.dtypes import bfloat16
 from toolkit.jit.compile_errors import drop_frames
 from toolkit.jit.target import Target
@@ -19,6 +21,7 @@ from toolkit.jit.target import Target
 Dimensions = int | tuple[int, ...]
 MAX_ELEMENTS = 2**31 - 1
 """Kernels index with 32 bits, which takes a quarter of the instructions that 64 do."""
+ARRIVAL_COUNTERS = 1024
 
 
 def kernel_dtype(dtype: np.dtype) -> np.dtype:
@@ -42,6 +45,15 @@ class KernelDevice(Device):
     @property
     def compute_capability(self) -> tuple[int, int]:
         return self.target.compute_capability
+
+    @functools.cached_property
+    def arrivals(self) -> DeviceArray:
+        """Counters at which a launch's blocks note that they have finished. They are zero between launches."""
+        return self.from_host(np.zeros(ARRIVAL_COUNTERS, np.uint32))
+
+    def capture(self) -> AbstractContextManager[Graph]:  # type: ignore[override]
+        _ = self.arrivals  # its first use uploads it
+        return super().capture()
 
     @abstractmethod
     def _allocate(self, nbytes: int) -> Any: ...

@@ -2,6 +2,7 @@
 
 import toolkit.core.random
 import toolkit.ops.attention.cache.op
+import toolkit.ops.matmul.feed_forward
 import toolkit.ops.methods
 import toolkit.ops.moe.assign.op
 import toolkit.ops.norm.residual.op

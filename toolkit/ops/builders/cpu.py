@@ -24,7 +24,7 @@ OPERATIONS_PER_CYCLE = 8  # of a formula, on whole vectors; `cost` is about cycl
 LINE = 16  # elements in an elementwise task, so that a thread's vectors are aligned
 
 
-def _compiled(function: Any, *variant: Any) -> Any:
+def compiled(function: Any, *variant: Any) -> Any:
     function.__qualname__ += f"_{digest(*variant)}"  # cached kernels with one symbol would be linked to each other
     return kernel(function)
 
@@ -43,7 +43,7 @@ def _elementwise_kernel(program: Program, compute: np.dtype, streams: bool) -> A
         if streams:
             fence()
 
-    return _compiled(elementwise, program, compute, streams)
+    return compiled(elementwise, program, compute, streams)
 
 
 def _prepare_elementwise(graph: Graph, nodes: Sequence[int], compute: np.dtype) -> tuple[Any, list[str], int]:
@@ -93,7 +93,7 @@ def _rowwise_kernel(plan: Schedule, compute: np.dtype) -> Any:
         for row in range(start, stop):
             apply_formula(outputs, inputs, held, row, columns)
 
-    return _compiled(rowwise, plan, compute)
+    return compiled(rowwise, plan, compute)
 
 
 def _prepare_rowwise(graph: Graph, nodes: Sequence[int], compute: np.dtype) -> tuple[Any, list[str], int]:

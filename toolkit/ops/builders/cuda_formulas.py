@@ -83,6 +83,8 @@ class _Lanes:
 
 
 def elementwise_formula(program: Program, compute: np.dtype, width: int) -> Any:
+    """`inputs` are those of the elementwise kernel; or a Vector that the thread holds, and a tuple of the others."""
+
     @intrinsic
     def apply_formula(typing_context, outputs, inputs, index):
         def generate(context, builder, signature, args):
@@ -92,9 +94,14 @@ def elementwise_formula(program: Program, compute: np.dtype, width: int) -> Any:
                 if isinstance(kind, types.BaseTuple):
                     array, layout, repeats = lanes.members(kind, value)
                     return lanes.load_broadcast(array, layout, repeats, args[2])
+                if isinstance(kind, Vector):
+                    return [builder.extract_element(value, _I32(lane)) for lane in range(width)]
                 return lanes.load((kind, value), first) if isinstance(kind, types.Array) else lanes.repeat(kind, value)
 
-            results = lanes.run(program, [read(*each) for each in lanes.members(inputs, args[1])])
+            given = lanes.members(inputs, args[1])
+            if isinstance(given[0][0], Vector):
+                given = [given[0], *lanes.members(*given[1])]
+            results = lanes.run(program, [read(*each) for each in given])
             for array, result in zip(lanes.members(outputs, args[0]), results, strict=True):
                 lanes.store(array, first, result)
 

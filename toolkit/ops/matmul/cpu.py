@@ -3,11 +3,19 @@
 Every output element sums its terms in one fixed order, so the blocking and the threads never change a result.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
 
+from toolkit.devices.arrays import flat
 from toolkit.devices.threads import THREADS
+from toolkit.formula.graph import Program
+from toolkit.formula.series import with_series
+from toolkit.ops.builders.cpu import compiled
+from toolkit.ops.builders.cpu_formulas import elementwise_formula
+from toolkit.ops.matmul.epilogue import Epilogue
+from toolkit.ops.reduce.cpu import reduce
 from toolkit.simd import vectors as simd
 from toolkit.simd.jit import kernel
 from toolkit.simd.tiles import (
@@ -35,22 +43,61 @@ WIDEST_PANEL = 64
 FEW_ROWS = 3  # up to here, reading b once as it lies beats copying it
 
 
-def gemm(ctx: Any, a: Any, b: Any, bias: Any, out: Any, transpose_a: bool, transpose_b: bool) -> None:
+def gemm(
+    ctx: Any,
+    a: Any,
+    b: Any,
+    bias: Any,
+    out: Any,
+    transpose_a: bool,
+    transpose_b: bool,
+    epilogue: Epilogue | None = None,
+) -> None:
     """out[i] = a[i] @ b[i] + bias[i], where either operand may be stored transposed."""
+    if epilogue is not None and epilogue.sums is not None and epilogue.sums.size:
+        reduce(ctx, (a, b)[epilogue.summed], epilogue.sums, axes=(1,))
+    if out.size == 0:
+        return
     batch, rows, columns = out.shape
     depth = b.shape[2 if transpose_b else 1]
     if bias is None:
         bias = np.empty((0, 0), out.dtype)
-    cost = 2 * out.size * max(depth, 1)
+    block_rows, block_columns = _block_shape(batch, rows, columns)
     if rows == 1 or (rows <= FEW_ROWS and not transpose_a):
-        _, block_columns = _block_shape(batch, rows, columns)
-        tasks = batch * -(-columns // block_columns)
-        a = a.reshape(batch, rows, depth)
-        ctx.parallel(_few_rows, tasks, a, b, bias, out, transpose_b, block_columns, cost=cost)
+        block_rows = rows
+        multiply, args = _few_rows, (a.reshape(batch, rows, depth), b, bias, out, transpose_b, block_columns)
     else:
-        block_rows, block_columns = _block_shape(batch, rows, columns)
-        tasks = batch * -(-rows // block_rows) * -(-columns // block_columns)
-        ctx.parallel(_blocks, tasks, a, b, bias, out, transpose_a, transpose_b, block_rows, block_columns, cost=cost)
+        multiply, args = _blocks, (a, b, bias, out, transpose_a, transpose_b, block_rows, block_columns)
+    tasks, cost = batch * -(-rows // block_rows) * -(-columns // block_columns), 2 * out.size * max(depth, 1)
+    if epilogue is None or epilogue.formula is None:
+        ctx.parallel(multiply, tasks, *args, cost=cost)
+    else:
+        outputs, inputs = (tuple(flat(out, *others)) for others in (epilogue.outputs, epilogue.inputs))
+        layout = np.array([[out.size], *[[1]] * len(inputs)], np.int64)
+        after = outputs, inputs, layout, rows, columns, block_rows, block_columns
+        ctx.parallel(_in_turn, tasks, multiply, args, _formula_kernel(epilogue.formula, out.dtype), after, cost=cost)
+
+
+def _in_turn(start: int, stop: int, multiply: Any, args: tuple[Any, ...], apply: Any, after: tuple[Any, ...]) -> None:
+    """A block meets the formula while it is in the cache. As two kernels, so that the product compiles only once."""
+    for task in range(start, stop):
+        multiply(task, task + 1, *args)
+        apply(task, *after)
+
+
+@functools.cache
+def _formula_kernel(formula: Program, dtype: np.dtype) -> Any:
+    apply_formula = elementwise_formula(with_series(formula, 8 * dtype.itemsize), dtype, False)
+
+    def matmul_formula(task, outputs, inputs, layout, rows, columns, block_rows, block_columns):
+        down, across = -(-rows // block_rows), -(-columns // block_columns)
+        matrix, first_row = task // (down * across), task % down * block_rows
+        first_column = task // down % across * block_columns
+        for row in range(first_row, min(first_row + block_rows, rows)):
+            first = (matrix * rows + row) * columns + first_column
+            apply_formula(outputs, inputs, layout, first, min(block_columns, columns - first_column))
+
+    return compiled(matmul_formula, formula, dtype)
 
 
 def _block_shape(batch: int, rows: int, columns: int) -> tuple[int, int]:

@@ -9,6 +9,7 @@ import numpy as np
 from numba import cuda
 
 from toolkit.dtypes import compute_dtype
+from toolkit.formula.graph import Program
 from toolkit.kernel import (
     THREADS,
     WARP_SIZE,
@@ -21,6 +22,8 @@ from toolkit.kernel import (
     has_tensor_cores,
     load,
     load_async,
+    load_vector,
+    make_vector,
     mma,
     mma_simt,
     pad_rows,
@@ -30,12 +33,19 @@ from toolkit.kernel import (
     store_tile,
     thread_index,
     unrolled,
+    vector_width,
     warp_index,
 )
+from toolkit.ops.matmul.cuda_epilogue import finish_separately, formula_arrays, row_summer, tile_writer
+from toolkit.ops.matmul.epilogue import Epilogue
 from toolkit.ops.matmul.tilings import Tiling, choose_tiling, count_blocks, fragment_layout, shared_storage
+from toolkit.ops.reduce.cuda_last_block import is_last_block
 
-BLOCK_THREADS = 4 * WARP_SIZE
+WARPS = 4
+BLOCK_THREADS = WARPS * WARP_SIZE
 TILE_ROWS_PER_GROUP = 8
+MAX_MERGED_SPLITS = 8
+"""One block adds up a tile's splits in turn. More are left to a launch of their own, which has more threads."""
 
 
 @device_function
@@ -80,11 +90,72 @@ def add_bias(acc, bias, batch, first_column):
             acc[i, j] += value
 
 
+@device_function
+def stage_tile(tile, acc):
+    """Fragments are scattered, so the tile is put together in shared memory and leaves in whole lines."""
+    warp_row, warp_column = warp_corner(acc)
+    cuda.syncthreads()
+    store_fragment(tile.subtile(warp_row, warp_column, acc.rows, acc.columns), acc)
+    cuda.syncthreads()
+
+
+@device_function
+def merge_splits(acc, rows, partials, arrivals):
+    """True in the last of a tile's blocks to finish, whose fragments then hold the sum of all, added in order.
+
+    `partials` has a tile for each block, laid out as the threads hold it. The output has `rows` from the tile's first.
+    """
+    size, splits = acc.shape[0] * acc.shape[1] * BLOCK_THREADS, cuda.gridDim.y
+    own = cuda.blockIdx.x * splits * size + cuda.threadIdx.x * 4
+    own_rows = rows - warp_corner(acc)[0] - acc.lane_row
+    for i in unrolled(acc.shape[0]):
+        for run in unrolled(acc.shape[1] // 4):
+            j = 4 * run
+            if acc.row_offset(i) < own_rows:
+                place = own + cuda.blockIdx.y * size + (i * acc.shape[1] + j) * BLOCK_THREADS
+                store(partials, place, make_vector(acc[i, j], acc[i, j + 1], acc[i, j + 2], acc[i, j + 3]))
+            acc[i, j] = acc[i, j + 1] = acc[i, j + 2] = acc[i, j + 3] = 0
+    if not is_last_block(arrivals, cuda.blockIdx.x, splits):
+        return False
+    for split in rolled(splits):
+        for i in unrolled(acc.shape[0]):
+            if acc.row_offset(i) < own_rows:
+                for run in unrolled(acc.shape[1] // 4):
+                    j = 4 * run
+                    terms = load_vector(partials, own + split * size + (i * acc.shape[1] + j) * BLOCK_THREADS, 4)
+                    for k in unrolled(4):
+                        acc[i, j + k] += terms[k]
+    return True
+
+
+@device_function
+def merge_sums(sums, split_sums, first, count):
+    """`split_sums` has a copy of `sums` for each split. A thread adds them for one of `count` elements from `first`."""
+    if cuda.threadIdx.x < count:
+        acc = load(split_sums, first + cuda.threadIdx.x)
+        for split in rolled(cuda.gridDim.y - 1):
+            acc += load(split_sums, (split + 1) * sums.size + first + cuda.threadIdx.x)
+        store(sums, first + cuda.threadIdx.x, acc)
+
+
 @functools.cache
-def pipeline(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool) -> tuple[Any, Any]:
+def pipeline(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool, summed: int = 0) -> tuple[Any, Any]:
     """The two halves of a block's work, which the grouped product shares."""
     _, _, DEPTH, STAGES = tiling
     multiply_add = mma if on_tensor_cores else mma_simt
+
+    WARP_SUMS = tiling[summed] // WARPS
+    _, add_rows, _ = row_summer(WARP_SUMS)
+
+    @device_function
+    def add_rows_of_a(sums, a_tile, b_tile):
+        add_rows(sums, a_tile.T.subtile(0, warp_index() * WARP_SUMS, DEPTH, WARP_SUMS))
+
+    @device_function
+    def add_rows_of_b(sums, a_tile, b_tile):
+        add_rows(sums, b_tile.subtile(0, warp_index() * WARP_SUMS, DEPTH, WARP_SUMS))
+
+    add_to_sums = add_rows_of_b if summed else add_rows_of_a
 
     @device_function
     def load_step(a_rows, b_columns, step):
@@ -93,8 +164,11 @@ def pipeline(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool) -> tupl
         load_async(b_tile, b_columns.at(step * DEPTH, 0), BLOCK_THREADS)
 
     @device_function
-    def multiply_tiles(acc, a_rows, b_columns, steps):
-        """While the block multiplies one step's tiles, those of later steps are on their way into a ring of stages."""
+    def multiply_tiles(acc, a_rows, b_columns, steps, sums=None, has_sums=False):
+        """While the block multiplies one step's tiles, those of later steps are on their way into a ring of stages.
+
+        If it `has_sums`, each warp also sums a quarter of one operand over the depth.
+        """
         warp_row, warp_column = warp_corner(acc)
         for step in rolled(STAGES - 1):
             if step < steps:
@@ -109,31 +183,41 @@ def pipeline(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool) -> tupl
             a_tile, b_tile = smem.ring[step]
             warp_a = a_tile.subtile(warp_row, 0, acc.rows, DEPTH)
             multiply_add(acc, warp_a, b_tile.subtile(0, warp_column, DEPTH, acc.columns))
+            if sums is not None and has_sums:
+                add_to_sums(sums, a_tile, b_tile)
 
     @device_function
     def write_tile(target, acc):
-        """Fragments are scattered, so the tile is put together in shared memory and leaves in whole lines."""
-        warp_row, warp_column = warp_corner(acc)
-        cuda.syncthreads()
-        store_fragment(smem.out.subtile(warp_row, warp_column, acc.rows, acc.columns), acc)
-        cuda.syncthreads()
+        stage_tile(smem.out, acc)
         store_tile(target, smem.out, BLOCK_THREADS)
 
     return multiply_tiles, write_tile
 
 
 @functools.cache
-def matmul_kernel(smem: SharedStorage, tiling: Tiling, transposes: tuple[bool, bool], on_tensor_cores: bool) -> Any:
+def matmul_kernel(
+    smem: SharedStorage,
+    tiling: Tiling,
+    transposes: tuple[bool, bool],
+    on_tensor_cores: bool,
+    dtype: np.dtype,
+    formula: Program | None = None,
+    summed: int = 0,
+) -> Any:
     ROWS, COLUMNS, DEPTH, _ = tiling
     WARP_ROWS, WARP_COLUMNS, ROW_RUN, COLUMN_RUN = fragment_layout(tiling, transposes, on_tensor_cores)
-    multiply_tiles, write_tile = pipeline(smem, tiling, on_tensor_cores)
+    multiply_tiles, write_tile = pipeline(smem, tiling, on_tensor_cores, summed)
+    write_through_formula = formula and tile_writer(formula, dtype, BLOCK_THREADS)
+    BLOCK_SUMS, compute = tiling[summed], compute_dtype(dtype).type
+    LANE_SUMS, _, write_sums = row_summer(BLOCK_SUMS // WARPS)
     a_matrix, b_matrix = (transposed_matrix_of if is_transposed else matrix_of for is_transposed in transposes)
 
     @cuda.jit(lineinfo=True, launch_bounds=(BLOCK_THREADS, 2))
-    def matmul(a, b, bias, out, depth, steps_per_split):
+    def matmul(a, b, bias, out, depth, steps_per_split, merging, arrays, sums):
         """out = a @ b + bias. A block owns a tile of `out`, a warp a quarter of that, and a thread a fragment.
 
-        The block steps through the depth. Where the grid's y axis splits the depth, each split has its own output.
+        The block steps through the depth. Where the grid's y axis splits the depth, each split has its own output,
+        unless they are `merging`. `arrays` and `sums` are for the two parts of an epilogue.
         """
         _, rows, columns = out.shape
         batch, tile_row, tile_column = locate_tile((rows + ROWS - 1) // ROWS, (columns + COLUMNS - 1) // COLUMNS)
@@ -141,10 +225,39 @@ def matmul_kernel(smem: SharedStorage, tiling: Tiling, transposes: tuple[bool, b
         start = split * steps_per_split * DEPTH
         steps = np.int32(min(steps_per_split, (depth - start + DEPTH - 1) // DEPTH))
         acc = fragment(WARP_ROWS, WARP_COLUMNS, a, ROW_RUN, COLUMN_RUN)
-        multiply_tiles(acc, a_matrix(a, batch).at(row, start), b_matrix(b, batch).at(start, column), steps)
+        a_rows, b_columns = a_matrix(a, batch).at(row, start), b_matrix(b, batch).at(start, column)
+        if sums is None:
+            multiply_tiles(acc, a_rows, b_columns, steps)
+        else:
+            # Of the blocks that load the same tiles of the summed operand, the first sums them.
+            corner, has_sums = (column, row == 0) if summed else (row, column == 0)
+            first_sum, sum_count = batch * sums.shape[1] + corner, min(sums.shape[1] - corner, BLOCK_SUMS)
+            own_sums = cuda.local.array(LANE_SUMS, compute, alignment=16)
+            for index in unrolled(LANE_SUMS):
+                own_sums[index] = 0
+            multiply_tiles(acc, a_rows, b_columns, steps, own_sums, has_sums)
+            skipped = warp_index() * (BLOCK_SUMS // WARPS)
+            if has_sums:
+                if merging is None:
+                    write_sums(sums, first_sum + skipped, sum_count - skipped, own_sums)
+                else:
+                    write_sums(merging[2], split * sums.size + first_sum + skipped, sum_count - skipped, own_sums)
         if bias.size > 0 and split == 0:
             add_bias(acc, bias, batch, column)
-        write_tile(matrix_of(out, split * a.shape[0] + batch).at(row, column), acc)
+
+        matrix = split * a.shape[0] + batch
+        if merging is not None:
+            if not merge_splits(acc, rows - row, merging[0], merging[1]):
+                return
+            if sums is not None and has_sums:
+                merge_sums(sums, merging[2], first_sum, sum_count)
+            matrix = batch
+        if arrays is None:
+            write_tile(matrix_of(out, matrix).at(row, column), acc)
+        else:
+            stage_tile(smem.out, acc)
+            first = (matrix * rows + row) * columns + column
+            write_through_formula(arrays, first, columns, rows - row, columns - column, smem.out, cuda.threadIdx.x)
 
     return matmul
 
@@ -161,31 +274,59 @@ def add_splits(out, partials):
 
 
 def gemm(
-    ctx: Any, a: Any, b: Any, bias: Any, out: Any, transpose_a: bool, transpose_b: bool, tiling: Tiling | None = None
+    ctx: Any,
+    a: Any,
+    b: Any,
+    bias: Any,
+    out: Any,
+    transpose_a: bool,
+    transpose_b: bool,
+    tiling: Tiling | None = None,
+    epilogue: Epilogue | None = None,
 ) -> None:
-    """out[batch, m, n] = a @ b + bias[batch, n], where a and b may be stored transposed. `out` may be wider."""
+    """out[batch, m, n] = a @ b + bias[batch, n], where a and b may be stored transposed. `out` may be wider.
+
+    Past its edges an operand reads as zeros, so either may be longer or shorter than `out` and the other need.
+    """
     if out.size == 0:
-        return
+        return finish_separately(ctx, epilogue, a, b, out)
     depth = a.shape[1 if transpose_a else 2]
     transposes = bool(transpose_a), bool(transpose_b)
     tiling = tiling or choose_tiling(a.dtype, ctx.target, out.shape, depth)
     tiles, splits = count_blocks(tiling, ctx.target, out.shape, depth)
     steps_per_split = max(1, blocks_for(depth, splits * tiling.depth))
     splits = max(1, blocks_for(depth, steps_per_split * tiling.depth))
-    partials = out if splits == 1 else ctx.empty((splits * out.shape[0], *out.shape[1:]), compute_dtype(out.dtype))
+    has_own_outputs = splits > MAX_MERGED_SPLITS or (splits > 1 and tiles > ctx.device.arrivals.size)
+    compute = compute_dtype(out.dtype)
+    target = ctx.empty((splits * out.shape[0], *out.shape[1:]), compute) if has_own_outputs else out
 
-    smem = shared_storage(tiling, transposes, a.dtype, partials.dtype)
+    epilogue = epilogue or Epilogue()
+    has_vectors = vector_width(out.shape[2], out.dtype) > 1
+    formula = epilogue.formula if has_vectors and not has_own_outputs else None
+    sums = epilogue.sums if tiling[epilogue.summed] in (32, 64, 128) and not has_own_outputs else None
+    merging = None
+    if splits > 1 and not has_own_outputs:
+        partials = ctx.empty((tiles * splits * tiling.rows * tiling.columns,), compute)
+        merging = partials, ctx.device.arrivals, ctx.empty((0 if sums is None else splits * sums.size,), compute)
+
+    smem = shared_storage(tiling, transposes, a.dtype, target.dtype)
+    on_tensor_cores = has_tensor_cores(a.dtype, ctx.compute_capability)
     ctx.launch(
-        matmul_kernel(smem, tiling, transposes, has_tensor_cores(a.dtype, ctx.compute_capability)),
+        matmul_kernel(smem, tiling, transposes, on_tensor_cores, out.dtype, formula, epilogue.summed),
         (tiles, splits),
         BLOCK_THREADS,
         pad_rows(ctx, a),
         pad_rows(ctx, b),
         ctx.empty((0, 0), a.dtype) if bias is None else bias,  # None would compile the kernel a second time
-        partials,
+        target,
         depth,
         steps_per_split,
+        merging,
+        formula and formula_arrays(epilogue, out),
+        sums,
         shared_bytes=smem.nbytes,
     )
-    if splits > 1:
-        ctx.launch(add_splits, blocks_for(out.size), THREADS, out.reshape(-1), partials.reshape(splits, -1))
+    if has_own_outputs:
+        ctx.launch(add_splits, blocks_for(out.size), THREADS, out.reshape(-1), target.reshape(splits, -1))
+    undone = epilogue._replace(formula=None if formula else epilogue.formula, sums=None if sums else epilogue.sums)
+    finish_separately(ctx, undone, a, b, out)

@@ -5,20 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.core.apply import apply
+from toolkit.core.apply import apply, plan_call
 from toolkit.core.arguments import check_dtype, check_given, check_integer, check_shape
 from toolkit.core.call import Call
 from toolkit.core.creation import as_tensors
 from toolkit.core.op import Op, TensorType
 from toolkit.core.tape import is_recorded, record
 from toolkit.core.tensor import Tensor
+from toolkit.core.widen import in_float32
+from toolkit.dtypes import compute_dtype
 from toolkit.ops.matmul import launch, rules
 from toolkit.ops.matmul.groups import operand_axes, split_axes
-from toolkit.ops.reduce.op import sum_gradient
+from toolkit.ops.reduce.op import leaves_16_bit_terms, sum_gradient
 from toolkit.ops.views.op import broadcast_to, sum_to_shape
 
 
-def _infer(a: TensorType, b: TensorType, bias: TensorType | None, **attrs: Any) -> TensorType:
+def infer_product(a: TensorType, b: TensorType, bias: TensorType | None, **attrs: Any) -> TensorType:
     check_given(a=a, b=b)
     check_dtype("a", a)
     check_dtype("b", b, a.dtype)
@@ -32,22 +34,50 @@ def _infer(a: TensorType, b: TensorType, bias: TensorType | None, **attrs: Any) 
     return TensorType(out_shape, a.dtype)
 
 
+def _infer_with_sums(
+    a: TensorType, b: TensorType, *, summed: int, unrounded: bool = False, **attrs: Any
+) -> tuple[TensorType, ...]:
+    out = infer_product(a, b, None, **attrs)
+    check_integer("summed", summed, 0, 1)
+    if attrs.get("transpose_b") if summed else not attrs.get("transpose_a"):
+        raise ValueError(f"summed: got {summed}, wanted an operand that has its inner axes first")
+    groups = split_axes(a.shape, b.shape, **attrs)
+    shape = groups.batch + (groups.columns if summed else groups.rows)
+    return out, TensorType(shape, compute_dtype(a.dtype) if unrounded else a.dtype)
+
+
 def _backward(call: Call, grad: Tensor) -> tuple[Any, ...]:
     """a_grad = grad @ b.T and b_grad = a.T @ grad, each written in its operand's own layout."""
-    a, b = call.a, call.b
-    flip_a, flip_b = call.attrs.get("transpose_a", False), call.attrs.get("transpose_b", False)
-    batch, inner = call.attrs.get("batch_axes", 0), call.attrs.get("inner_axes", 1)
-    rows, columns = a.ndim - batch - inner, b.ndim - batch - inner  # how many axes each group has
-    a_grad = b_grad = bias_grad = None
+    a_grad = None
     if call.wants("a"):
+        b, flip_a, flip_b = call.b, call.attrs.get("transpose_a", False), call.attrs.get("transpose_b", False)
+        batch, inner = call.attrs.get("batch_axes", 0), call.attrs.get("inner_axes", 1)
         left, right, flip_left, flip_right = (b, grad, flip_b, True) if flip_a else (grad, b, False, not flip_b)
-        a_grad = contract(left, right, None, batch, columns, flip_left, flip_right)
+        a_grad = contract(left, right, None, batch, b.ndim - batch - inner, flip_left, flip_right)
+    return a_grad, *right_gradients(call, grad, **call.attrs)
+
+
+def right_gradients(
+    call: Call,
+    grad: Tensor,
+    batch_axes: int = 0,
+    inner_axes: int = 1,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+) -> tuple[Tensor | None, Tensor | None]:
+    """Those of b and the bias. The product that gives the first sums `grad` on its way, unless it must move `grad`."""
+    row_axes = tuple(range(batch_axes, call.type("a").ndim - inner_axes))
+    b_grad = None
     if call.wants("b"):
-        left, right, flip_left, flip_right = (grad, a, True, flip_a) if flip_b else (a, grad, not flip_a, False)
-        b_grad = contract(left, right, None, batch, rows, flip_left, flip_right)
-    if call.wants("bias"):
-        bias_grad = sum_gradient(grad, range(batch, batch + rows))
-    return a_grad, b_grad, bias_grad
+        operands = (grad, call.a) if transpose_b else (call.a, grad)
+        attrs: dict[str, Any] = {"batch_axes": batch_axes, "inner_axes": len(row_axes)}
+        attrs |= {"transpose_a": transpose_b or not transpose_a, "transpose_b": transpose_b and transpose_a}
+        summed = int(not transpose_b)
+        if call.wants("bias") and plan_call(matmul_op, (*operands, None), attrs).placed.inputs[summed] == grad.spec:
+            wide = {"unrounded": True} if leaves_16_bit_terms(grad, row_axes) else {}
+            return matmul_with_sums_op(*operands, **attrs, summed=summed, **wide)
+        b_grad = matmul_op(*operands, None, **attrs)
+    return b_grad, sum_gradient(grad, row_axes) if call.wants("bias") else None
 
 
 def _flops(a: TensorType, b: TensorType, bias: TensorType | None, **attrs: Any) -> int:
@@ -57,14 +87,25 @@ def _flops(a: TensorType, b: TensorType, bias: TensorType | None, **attrs: Any) 
 matmul_op = Op(
     "matmul",
     inputs=("a", "b", "bias"),
-    infer=_infer,
+    infer=infer_product,
     cuda=launch.launch,
-    cpu=launch.launch_on_cpu,
+    cpu=in_float32(launch.launch),
     rule=rules.matmul,
     saves=("a", "b"),
     backward=_backward,
     flops=_flops,
 )
+matmul_with_sums_op = Op(
+    "matmul_with_sums",
+    inputs=("a", "b"),
+    outputs=("out", "sums"),
+    infer=_infer_with_sums,
+    cuda=launch.launch_with_sums,
+    cpu=in_float32(launch.launch_with_sums),
+    rule=rules.matmul_with_sums,
+    flops=lambda a, b, summed, unrounded=False, **attrs: _flops(a, b, None, **attrs) + (a, b)[summed].size,
+)
+"""Also the sums over the inner axes of the operand `summed`, 0 or 1; if `unrounded`, in float32 for 16-bit data."""
 
 
 def contract(

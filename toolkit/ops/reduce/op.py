@@ -56,20 +56,20 @@ def reduced_axes(x: Tensor, axis: Axes) -> tuple[int, ...]:
     return tuple(axes)
 
 
-def _leaves_16_bit_terms(x: Tensor, axes: tuple[int, ...]) -> bool:
+def leaves_16_bit_terms(x: Tensor, axes: tuple[int, ...]) -> bool:
     return x.dtype in HALVES and bool(x.spec.partial or any(x.spec.splits[axis] for axis in axes))
 
 
 def sum_gradient(grad: Tensor, axis: Axes, keepdims: bool = False) -> Tensor:
     """A sum for a backward to return. The ranks' terms stay partial and in float32: see `reshard.is_unrounded`."""
     axes = reduced_axes(grad, axis)
-    attrs = {"unrounded": True} if _leaves_16_bit_terms(grad, axes) else {}
+    attrs = {"unrounded": True} if leaves_16_bit_terms(grad, axes) else {}
     return sum_op(grad, axes=axes, keepdims=keepdims, **attrs)
 
 
 def _sum(x: Tensor, axes: tuple[int, ...], **attrs: Any) -> Tensor:
     """The ranks' terms of a 16-bit sum are reduced in float32, and rounded once."""
-    if not _leaves_16_bit_terms(x, axes):
+    if not leaves_16_bit_terms(x, axes):
         return sum_op(x, axes=axes, **attrs)
     terms = sum_op(x, axes=axes, unrounded=True, **attrs)
     return move(terms, terms.spec.reduced(), "sum", "partial sums are reduced before they are rounded").astype(x.dtype)
