@@ -34,7 +34,7 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.parametrize("package", ["", "ops", "nn", "models", "sharding", "emulator", "program", "viz"])
+@pytest.mark.parametrize("package", ["", "ops", "nn", "models", "sharding", "emulator", "program", "tuning", "viz"])
 def test_every_public_name_is_in_the_api_page(package):
     prose = EXAMPLE.sub("", (ROOT / "docs" / "api.md").read_text("utf-8"))
     named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", prose))))

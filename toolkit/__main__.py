@@ -1,4 +1,4 @@
-"""The command line: ``python -m toolkit demo``, ``generate`` and ``doctor``."""
+"""The command line: ``python -m toolkit demo``, ``generate``, ``tune`` and ``doctor``."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from toolkit.demo.doctor import run_doctor
 from toolkit.demo.families import SMALL
@@ -16,6 +17,7 @@ from toolkit.demo.run import STEPS, STEPS_ON_EMULATOR, Demo
 from toolkit.demo.training import MESH_AXES
 from toolkit.machine import started_as_ranks
 from toolkit.sharding import Mesh
+from toolkit.tuning.tuner import TIME_LIMIT, tune
 
 MAX_DEVICES = 64
 
@@ -53,6 +55,30 @@ def _temperature(text: str) -> float:
     return float(text)
 
 
+def _add_tune(commands: Any) -> None:
+    about = "test and time each kernel variant on this GPU, and remember the fastest"
+    command = commands.add_parser("tune", help=about, description=about)
+    command.add_argument("families", nargs="*", metavar="FAMILY", help="such as matmul or attention; default: all")
+    command.add_argument(
+        "--module", action="append", default=[], metavar="NAME", help="import it first, for the variants it declares"
+    )
+    command.add_argument(
+        "--time-limit",
+        type=float,
+        default=TIME_LIMIT,
+        metavar="SECONDS",
+        help="after which a running kernel counts as hung; default: %(default)g",
+    )
+
+
+def _run_tune(options: argparse.Namespace) -> int:
+    try:
+        return int(bool(tune(*options.families, modules=options.module, time_limit=options.time_limit)))
+    except (OSError, RuntimeError, ValueError) as error:
+        print(f"python -m toolkit tune: error: {error}", file=sys.stderr)
+        return 2
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m toolkit", description="Numba-CUDA transformer kernels on a mesh.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -61,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     demo = commands.add_parser("demo", help=about, description=about)
     about = "have a pretrained GPT-2, Llama, Mixtral, ERNIE 4.5 MoE or DeepSeek-V3 continue a prompt"
     generate = commands.add_parser("generate", help=about, description=about)
+    _add_tune(commands)
     for command in demo, generate:
         command.add_argument(
             "--device", choices=("cpu", "emulator", "cuda"), help="default: cuda if there is a GPU, else cpu"
@@ -101,6 +128,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # the sample may hold what this terminal cannot encode
     if options.command == "doctor":
         return run_doctor()
+    if options.command == "tune":
+        return _run_tune(options)
     if options.command == "generate":
         settings = options.tokens, options.temperature, options.seed, options.device, options.chat
         try:

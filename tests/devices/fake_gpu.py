@@ -15,6 +15,7 @@ import math
 import re
 import struct
 import threading
+import time
 from types import SimpleNamespace
 from unittest import mock
 
@@ -106,7 +107,7 @@ class FakeGpu:
         self.capability = tuple(self.attributes[f"COMPUTE_CAPABILITY_{part}"] for part in ("MAJOR", "MINOR"))
         self.free_bytes = 1 << 34
         self.blocks, self.owners, self._starts = {}, {}, []  # by address; pinned host memory has the owner None
-        self.streams, self.graphs, self.executables = {}, {}, {}
+        self.streams, self.graphs, self.executables, self.events = {}, {}, {}, {}
         self.assembled, self.modules, self.functions = {}, {}, {}
         self.launches, self.graph_launches, self.waits = [], 0, []
         self._handles, self._thread = itertools.count(7), threading.local()
@@ -136,6 +137,9 @@ class FakeGpu:
 
     def cuInit(self, flags):
         return SUCCESS
+
+    def cuDriverGetVersion(self):
+        return *SUCCESS, 13000
 
     def cuDeviceGetCount(self):
         return *SUCCESS, self.count
@@ -300,6 +304,34 @@ class FakeGpu:
 
     def cuGraphExecDestroy(self, executable):
         del self.executables[int(executable)]
+        return SUCCESS
+
+    # Events. Work runs at once, so the GPU's clock is the host's.
+
+    def cuEventCreate(self, flags):
+        is_timed = not flags & driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        event = SimpleNamespace(gpu=self.current, is_timed=is_timed, time=None, is_awaited=False)
+        self.events[handle := next(self._handles)] = event
+        return *SUCCESS, driver.CUevent(handle)
+
+    def cuEventRecord(self, handle, stream):
+        event = self._module(self.events, handle)
+        require(int(stream) in DEFAULT_STREAMS or self._stream(stream).capture is None, "CAPTURED_EVENT")
+        event.time, event.is_awaited = time.perf_counter(), False
+        return SUCCESS
+
+    def cuEventSynchronize(self, handle):
+        self._module(self.events, handle).is_awaited = True
+        return SUCCESS
+
+    def cuEventElapsedTime(self, *handles):
+        start, end = (self._module(self.events, handle) for handle in handles)
+        require(start.is_timed and end.is_timed and start.time and end.time, "INVALID_HANDLE")
+        require(end.is_awaited, "NOT_READY")  # as it would be behind a long kernel
+        return *SUCCESS, 1000 * (end.time - start.time)
+
+    def cuEventDestroy(self, handle):
+        require(self.events.pop(int(handle), None), "INVALID_HANDLE")
         return SUCCESS
 
     # Modules and kernels

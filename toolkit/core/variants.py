@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from toolkit import interrupts
 from toolkit.core import rankings
 from toolkit.core.context import Context
+from toolkit.dtypes import float32
 from toolkit.jit.target import Target
 from toolkit.machine import place_on_machine
 
@@ -38,6 +39,24 @@ class Variant(NamedTuple):
     """True of kernels that wait for barriers in memory: a mistake in one stalls the GPU, where others only miscount."""
     runs_on: Callable[[Target], bool] = _always
     """Asked first, so a variant for another card is never imported."""
+
+
+class Sample(NamedTuple):
+    """A call on which the tuner checks a family's variants, and times them."""
+
+    name: str
+    function: Callable[..., Any]
+    """Takes tensors, reaches the family through some op, and gives a tensor or a tuple of them."""
+    inputs: Sequence[Any]
+    """A shape stands for normal random values of `dtype`; an array is taken as it is."""
+    dtype: Any = float32
+    is_timed: bool = True
+    """If so, all its calls of the family must be of one kind, whose winner it decides. If not, it is only a test."""
+    backward: bool = False
+    """Whether the random inputs' gradients are checked too. Then it is the backward pass that is timed."""
+    flops: int = 0
+    peer: Callable[..., Any] | None = None
+    """``peer(torch, *tensors)`` does the same in PyTorch, for the table."""
 
 
 class _Loaded(NamedTuple):
@@ -92,7 +111,7 @@ class Variants:
         name: str,
         variants: Sequence[Variant],
         kind: Callable[..., str] | None = None,
-        samples: Callable[[], Iterable[Any]] | str | None = None,
+        samples: Callable[[], Iterable[Sample]] | str | None = None,
     ) -> None:
         self.name, self.kind, self.samples = name, kind or (lambda *args, **attrs: "any"), samples
         self.variants = {variant.name: variant for variant in variants}

@@ -21,6 +21,7 @@ from toolkit.devices.cuda_kernel import LoadedKernel
 from toolkit.devices.graph import Calls, capturing, refuse_in_capture
 from toolkit.devices.kernel_device import KernelDevice
 from toolkit.devices.pool import Pool
+from toolkit.dtypes import int64
 from toolkit.jit import specializing
 from toolkit.jit.compiling import compile_lock
 from toolkit.jit.limits import Dim3
@@ -45,6 +46,8 @@ class GpuMemory:
 
 class CudaDevice(KernelDevice):
     name = "cuda"
+    poisons_memory = False
+    """Whether new arrays read as NaN or -1, as on the emulator, and not as what their block last held."""
 
     def __init__(self) -> None:
         self._gpu = select_gpu()
@@ -71,7 +74,10 @@ class CudaDevice(KernelDevice):
             driver.cuCtxPopCurrent()
 
     def _allocate(self, nbytes: int) -> GpuMemory:
-        return (capturing.get() or self).pool.lend(nbytes, GpuMemory)
+        memory = (capturing.get() or self).pool.lend(nbytes, GpuMemory)
+        if self.poisons_memory:
+            self.fill(DeviceArray((-(-nbytes // 16) * 2,), int64, memory), -1)  # a block is longer than that
+        return memory
 
     def _new_block(self, nbytes: int) -> _Allocation:
         with self.activate():

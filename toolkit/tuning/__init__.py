@@ -1,6 +1,7 @@
 """Kernel variants: declare them, force one, see which ran, and find the fastest on this GPU."""
 
-from toolkit.core.variants import Variant, Variants
+from toolkit.core.variants import Sample, Variant, Variants
 from toolkit.tuning.choosing import use, variants
+from toolkit.tuning.tuner import tune
 
-__all__ = ["Variant", "Variants", "use", "variants"]
+__all__ = ["Sample", "Variant", "Variants", "tune", "use", "variants"]

@@ -32,6 +32,7 @@ varlen_forward = Variants(
         # Hopper: Variant("sm90", "module:varlen_forward", "module:supports", can_hang=True, runs_on=has_wgmma)
     ],
     _kind,
+    samples="toolkit.ops.attention.samples:forward_samples",
 )
 varlen_backward = Variants(
     "attention_grad",
@@ -40,5 +41,6 @@ varlen_backward = Variants(
         # Hopper: likewise
     ],
     _kind,
+    samples="toolkit.ops.attention.samples:backward_samples",
 )
 forward, backward, packed_forward, packed_backward = narrower_launchers(varlen_forward, varlen_backward, cuda.as_slots)

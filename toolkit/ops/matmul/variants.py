@@ -66,4 +66,5 @@ gemm = Variants(
         # Hopper: Variant("sm90", "module:gemm", "module:supports", can_hang=True, runs_on=has_wgmma)
     ],
     _kind,
+    samples="toolkit.ops.matmul.samples:samples",
 )

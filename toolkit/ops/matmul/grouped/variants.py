@@ -33,6 +33,7 @@ forward = Variants(
         # Hopper: Variant("sm90", "module:forward", "module:supports", can_hang=True, runs_on=has_wgmma)
     ],
     _forward_kind,
+    samples="toolkit.ops.matmul.grouped.samples:forward_samples",
 )
 weights_backward = Variants(
     "grouped_matmul_weights_grad",
@@ -42,4 +43,5 @@ weights_backward = Variants(
         # Hopper: likewise
     ],
     _weights_kind,
+    samples="toolkit.ops.matmul.grouped.samples:weights_samples",
 )
