@@ -1,280 +1,139 @@
-"""Checks and times every kernel family on a GPU, beside PyTorch: ``python benchmarks/gpu.py``.
+"""Checks and times every kernel family and two training steps on a GPU, beside PyTorch: ``python benchmarks/gpu.py``.
 
-Each case runs forward and backward in bfloat16, at GPT-2's width. Its rate is given against the card's measured copy
-or matmul rate. ``--small`` runs tiny cases on the emulator, with PyTorch on the CPU if it is installed: that tests this
-script, and its times mean nothing.
+Forward and backward are timed apart, by CUDA events and without Python's share; a step includes it, and `launch` is
+nothing else. "Against PyTorch" is its time over ours. The error is the worst element's, as a share of what is allowed.
+Run ``python -m toolkit tune`` first, or only the portable kernels are used.
 """
 
 from __future__ import annotations
 
 import argparse
-import importlib.util
-import statistics
+import contextlib
 import sys
-import time
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-from agreement import nudged, rounding_noise, worst_error
+from gpu_workloads.bench import WORKLOADS
+from gpu_workloads.steps import MODELS
 
-import toolkit as tk
-from toolkit.devices import device_problem, get_device
+from toolkit.tuning.child import HOST_TIME_LIMIT, Child, ChildError
 
-TOLERANCE = 3e-2  # a few roundings of bfloat16, relative to each element
-NOISE_MARGIN = 8  # where terms cancel, an element may be off by this many times what rounding the inputs does
-WIDTH, HEAD_SIZE, EXPERTS = 768, 64, 16
-
-
-class Sizes(NamedTuple):
-    tokens: int
-    length: int
-    heads: int
-    vocabulary: int
-    matrix: int
+HEADING = (
+    "| workload | | variant | ms | rate | of the ceiling | against PyTorch | aim on an H100 | error |\n"
+    "|---|---|---|--:|--:|--:|---|---|---|"
+)
+COPY_AIM = 0.9
+PEER_AIMS = {"cuBLAS": 0.95, "flash": 1.3}
 
 
-# Large enough that a kernel outlasts the Python that launches it.
-FULL, SMALL = Sizes(131072, 2048, 12, 50257, 8192), Sizes(64, 32, 1, 100, 64)
+def aim_of(row: dict[str, Any], share: float | None) -> str:
+    speeds = {peer: seconds / row["seconds"] for peer, seconds in row["peers"].items()}
+    compiled = [speed for peer, speed in speeds.items() if peer.startswith("compiled")]
+    if row.get("bytes") and share is not None:
+        aim, is_met = f"{COPY_AIM:.0%} of copy", share >= COPY_AIM
+    elif peer := next((peer for peer in PEER_AIMS if peer in speeds), None):
+        aim, is_met = f"{PEER_AIMS[peer]}x {peer}", speeds[peer] >= PEER_AIMS[peer]
+    elif row["part"] == "replayed" and compiled:
+        aim, is_met = "1x compiled", min(compiled) >= 1
+    else:
+        return ""
+    return f"{aim}: {'met' if is_met else 'MISSED'}"
 
 
-class Case(NamedTuple):
-    name: str
-    arrays: list[np.ndarray]
-    ours: Callable[..., Any]
-    theirs: Callable[..., Any]
-    """Gets the module `torch` first."""
-    least_bytes: int = 0
-    flops: int = 0
+def is_wrong(row: dict[str, Any]) -> bool:
+    return row["error"] is not None and not row["error"] <= 1
 
 
-def normal(*shape: int) -> np.ndarray:
-    return np.random.default_rng(shape).standard_normal(shape, np.float32).astype(tk.bfloat16)
+def format_row(name: str, row: dict[str, Any], ceilings: dict[str, float], has_aims: bool) -> str:
+    seconds, rate, share = row["seconds"], "", None
+    for unit, scale, label in ("bytes", 1e9, "GB/s"), ("flops", 1e12, "TFLOP/s"), ("tokens", 1e3, "k tokens/s"):
+        if row.get(unit):
+            rate = f"{row[unit] / seconds / scale:,.1f} {label}"
+            share = row[unit] / seconds / ceilings[unit] if unit in ceilings else None
+    cells = [
+        name,
+        row["part"],
+        ", ".join(row["variants"]),
+        f"{1000 * seconds:.4f}",
+        rate,
+        "" if share is None else f"{share:.0%}",
+        ", ".join(f"{theirs / seconds:.2f}x {peer}" for peer, theirs in row["peers"].items()),
+        aim_of(row, share) if has_aims else "",
+        "" if row["error"] is None else f"{row['error']:.2f} {'WRONG' if is_wrong(row) else 'ok'}",
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
-def our_mixture(x: tk.Tensor, gates: tk.Tensor) -> tk.Tensor:
-    slots, weights, scatter_index, _, _ = tk.ops.moe_gate_dispatch(x, gates, k=2, capacity=2 * len(x) // EXPERTS)
-    return tk.ops.moe_combine(slots, weights, scatter_index)
+def family_and_variant(text: str) -> list[str]:
+    if "=" not in text:
+        raise argparse.ArgumentTypeError(f"got {text!r}, wanted FAMILY=VARIANT, such as matmul=portable")
+    return text.split("=", 1)
 
 
-def their_mixture(torch: Any, x: Any, gates: Any) -> Any:
-    weights, experts = gates.topk(2)
-    order = experts.flatten().argsort(stable=True)
-    slots = x[order // 2]
-    return (slots[order.argsort()].view(len(x), 2, -1) * weights[..., None]).sum(1)
-
-
-def their_attention(torch: Any, *qkv: Any) -> Any:
-    heads_first = (each.transpose(1, 2) for each in qkv)
-    return torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True).transpose(1, 2)
-
-
-def their_rope(torch: Any, x: Any) -> Any:
-    steps = (torch.arange(count, device=x.device, dtype=torch.float64) for count in (x.shape[1], HEAD_SIZE // 2))
-    angles = next(steps)[:, None, None] * 1e4 ** (next(steps) * -2 / HEAD_SIZE)
-    (a, b), sine, cosine = x.chunk(2, -1), angles.sin().to(x.dtype), angles.cos().to(x.dtype)
-    return torch.cat([a * cosine - b * sine, a * sine + b * cosine], -1)
-
-
-def cases(sizes: Sizes) -> Iterator[Case]:
-    x, generator = normal(sizes.tokens, WIDTH), np.random.default_rng(0)
-    yield Case(
-        "layer norm",
-        [x, normal(WIDTH), normal(WIDTH)],
-        tk.ops.layer_norm,
-        lambda torch, x, *affine: torch.nn.functional.layer_norm(x, (WIDTH,), *affine),
-        5 * x.nbytes,
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help=f"run the workloads whose names hold one: {'; '.join(WORKLOADS)}")
+    parser.add_argument(
+        "--small",
+        action="store_true",
+        help="tiny sizes, on the emulator if there is no GPU: only a test of this script",
     )
-    yield Case(
-        "RMSNorm",
-        [x, normal(WIDTH)],
-        tk.ops.rms_norm,
-        lambda torch, x, scale: torch.nn.functional.rms_norm(x, (WIDTH,), scale, 1e-6),
-        5 * x.nbytes,
+    parser.add_argument("--dtype", choices=("bfloat16", "float16"), help="default: bfloat16, but float16 on sm_75")
+    parser.add_argument(
+        "--use",
+        action="append",
+        default=[],
+        type=family_and_variant,
+        metavar="FAMILY=VARIANT",
+        help="force a variant wherever it supports the call",
     )
-    yield Case(
-        "SwiGLU", [x, x[::-1].copy()], tk.ops.swiglu, lambda torch, a, b: torch.nn.functional.silu(a) * b, 8 * x.nbytes
-    )
-    yield Case(
-        "rope", [x.reshape(-1, sizes.length, WIDTH // HEAD_SIZE, HEAD_SIZE)], tk.ops.rope, their_rope, 4 * x.nbytes
-    )
-    yield Case("GELU", [x], tk.ops.gelu, lambda torch, x: torch.nn.functional.gelu(x), 5 * x.nbytes)
-    yield Case("softmax", [x], tk.ops.softmax, lambda torch, x: x.softmax(-1), 5 * x.nbytes)
-    yield Case("dropout", [x], tk.ops.dropout, lambda torch, x: torch.nn.functional.dropout(x), 4 * x.nbytes)
-
-    # Every expert is chosen equally often, so none overflows.
-    ranks = (generator.permutation(sizes.tokens)[:, None] + np.arange(EXPERTS)) % EXPERTS
-    yield Case("dispatch and combine", [x, (ranks / 16).astype(tk.bfloat16)], our_mixture, their_mixture, 14 * x.nbytes)
-
-    table, ids = normal(sizes.vocabulary, WIDTH), generator.integers(sizes.vocabulary, size=sizes.tokens)
-    yield Case(
-        "embedding",
-        [table, ids],
-        lambda table, ids: tk.ops.embedding(ids, table),
-        lambda torch, table, ids: torch.nn.functional.embedding(ids, table),
-        3 * x.nbytes + table.nbytes,
-    )
-    logits = normal(sizes.tokens // 32, sizes.vocabulary)
-    yield Case(
-        "cross-entropy",
-        [logits, ids[: len(logits)]],
-        tk.ops.cross_entropy,
-        lambda torch, logits, labels: torch.nn.functional.cross_entropy(logits, labels),
-        3 * logits.nbytes,
-    )
-    rows = x[: sizes.tokens // 2]
-    yield Case(
-        "matmul",
-        [rows, normal(WIDTH, 4 * WIDTH)],
-        tk.ops.matmul,
-        lambda torch, a, b: a @ b,
-        flops=24 * rows.size * WIDTH,
-    )
-    counts = np.bincount(generator.integers(EXPERTS, size=len(rows)), minlength=EXPERTS)
-    yield Case(
-        "grouped matmul",
-        [rows, normal(EXPERTS, WIDTH, WIDTH // 4), counts],
-        tk.ops.grouped_matmul,
-        lambda torch, x, weights, _: torch.cat([a @ b for a, b in zip(x.split(counts.tolist()), weights, strict=True)]),
-        flops=6 * rows.size * WIDTH // 4,
-    )
-    qkv = normal(3, sizes.tokens // 2 // sizes.length, sizes.length, sizes.heads, HEAD_SIZE)
-    flops = 7 * qkv[0].size * sizes.length  # seven products, each over half of the scores
-    yield Case(
-        "causal attention", list(qkv), lambda *qkv: tk.ops.attention(*qkv, causal=True), their_attention, flops=flops
-    )
+    parser.add_argument("--module", action="append", default=[], metavar="NAME", help="import it before any workload")
+    return parser
 
 
-class Bench:
-    def __init__(self, is_small: bool) -> None:
-        self.is_small, self.sizes = is_small, SMALL if is_small else FULL
-        self.device, self.torch_device = ("emulator", "cpu") if is_small else ("cuda", "cuda")
-        self.torch: Any = importlib.import_module("torch") if importlib.util.find_spec("torch") else None
-        if self.torch and not is_small and not self.torch.cuda.is_available():
-            self.torch = None
-        self.copy_rate = self.matmul_rate = 0.0
-        self.failures = 0
-
-    def seconds(self, step: Callable[[], Any]) -> float:
-        """The median of several rounds, in each of which calls queue up behind one another."""
-        rounds, calls = (1, 1) if self.is_small else (7, 10)
-        times = []
-        for _ in range(rounds + 1):
-            start = time.perf_counter()
-            for _ in range(calls):
-                step()
-            get_device(self.device).synchronize()
-            if self.torch and not self.is_small:
-                self.torch.cuda.synchronize()
-            times.append((time.perf_counter() - start) / calls)
-        return statistics.median(times[1:])
-
-    def to_torch(self, array: np.ndarray) -> Any:
-        return self.torch.from_dlpack(tk.tensor(array, device="cpu")).to(self.torch_device)
-
-    def measure_ceilings(self) -> None:
-        """The better of our rate and PyTorch's."""
-        side = self.sizes.matrix
-        block, square = np.zeros((self.sizes.tokens, 2 * WIDTH), np.float32), normal(side, side)
-        for make in [lambda array: tk.tensor(array, device=self.device), *([self.to_torch] if self.torch else [])]:
-            source, matrix = make(block), make(square)
-            self.copy_rate = max(self.copy_rate, 2 * block.nbytes / self.seconds(source.clone))
-            self.matmul_rate = max(self.matmul_rate, 2 * side**3 / self.seconds(lambda matrix=matrix: matrix @ matrix))
-        print(f"Copy: {self.copy_rate / 1e9:,.1f} GB/s. bfloat16 matmul: {self.matmul_rate / 1e12:,.3f} TFLOP/s.\n")
-
-    def step_of(self, function: Callable[..., Any], case: Case, make: Callable[..., Any]) -> Callable[[], Any]:
-        """Forward and backward, in either library. `make` turns each array into a tensor."""
-        inputs = list(map(make, case.arrays))
-        leaves = [each for each in inputs if "float" in str(each.dtype)]
-        for leaf in leaves:
-            leaf.requires_grad = True
-        out = function(*inputs)
-        out_grad = make(normal(*out.shape))
-
-        def step() -> list[Any]:
-            for leaf in leaves:
-                leaf.grad = None
-            out = function(*inputs)
-            out.backward(out_grad)
-            return [out, *(leaf.grad for leaf in leaves)]
-
-        return step
-
-    def reference(self, case: Case, change: Callable[[np.ndarray], np.ndarray]) -> list[np.ndarray]:
-        """The results in float32, for inputs and an output gradient that `change` is applied to."""
-
-        def widened(array: np.ndarray) -> np.ndarray:
-            return change(array).astype(np.float32) if array.dtype == tk.bfloat16 else array
-
-        if self.torch and case.name != "dropout":  # only our own cpu kernels draw the same mask
-            return results_of(self.step_of(partial(case.theirs, self.torch), case, lambda x: self.to_torch(widened(x))))
-        return results_of(self.step_of(case.ours, case, lambda x: tk.tensor(widened(x), device="cpu")))
-
-    def run(self, case: Case) -> None:
-        ours = self.step_of(case.ours, case, partial(tk.tensor, device=self.device))
-        results = zip(results_of(ours), self.reference(case, np.asarray), self.reference(case, nudged), strict=True)
-        errors = [
-            worst_error(found, expected, rounding_noise(expected, moved) * NOISE_MARGIN / TOLERANCE)
-            for found, expected, moved in results
-        ]
-        theirs = self.step_of(partial(case.theirs, self.torch), case, self.to_torch) if self.torch else None
-        self.report(case.name, case.least_bytes, case.flops, np.max(errors), ours, theirs)
-
-    def run_adamw(self) -> None:
-        values = normal(self.sizes.tokens // 2, WIDTH).astype(np.float32)
-        parameters = [tk.tensor(values, device=device, requires_grad=True) for device in (self.device, "cpu")]
-        optimizers = [tk.nn.AdamW([parameter], lr=0.5) for parameter in parameters]
-        for parameter, optimizer in zip(parameters, optimizers, strict=True):
-            parameter.grad = tk.tensor(values[::-1], device=parameter.device)
-            optimizer.step()
-        error, theirs = worst_error(*(each.numpy() for each in parameters)), None
-        if self.torch:
-            peer = self.to_torch(values).requires_grad_()
-            peer.grad = self.to_torch(values)
-            theirs = self.torch.optim.AdamW([peer], fused=True).step
-        self.report("AdamW, float32", 7 * values.nbytes, 0, error, optimizers[0].step, theirs)
-
-    def report(self, name: str, least_bytes: int, flops: int, error: float, ours: Any, theirs: Any) -> None:
-        seconds = self.seconds(ours)
-        rate = (flops or least_bytes) / seconds
-        shown = f"{rate / 1e12:,.3f} TFLOP/s" if flops else f"{rate / 1e9:,.1f} GB/s"
-        share = rate / (self.matmul_rate if flops else self.copy_rate)
-        peer = f"{self.seconds(theirs) / seconds:.2f}x" if theirs else "no PyTorch"
-        verdict = "ok" if error <= TOLERANCE else "WRONG"
-        self.failures += verdict != "ok"
-        print(f"| {name} | {1000 * seconds:.3f} | {shown} | {share:.0%} | {peer} | {error:.0e} {verdict} |", flush=True)
-
-
-def as_float32(value: Any) -> np.ndarray:
-    return value.numpy().astype(np.float32) if isinstance(value, tk.Tensor) else value.detach().float().cpu().numpy()
-
-
-def results_of(step: Callable[[], Any]) -> list[np.ndarray]:
-    tk.seed(0)
-    return [as_float32(each) for each in step()]
+def run(names: list[str], settings: dict[str, Any], modules: list[str]) -> int:
+    """A fault spoils a process's GPU for good, so the work is a child's, which a failure replaces."""
+    failures, notes, ceilings = 0, [], {}
+    with contextlib.closing(Child("gpu_workloads.bench:Server", modules, HOST_TIME_LIMIT)) as child:
+        found = child.ask("describe", settings)
+        print(f"{found['gpu']}\nIn {found['dtype']}." + (f" {found['no_peer']}." if found["no_peer"] else ""))
+        try:
+            ceilings = child.ask("ceilings", settings)
+            print(f"Ceilings: {ceilings['bytes'] / 1e9:,.1f} GB/s copied, {ceilings['flops'] / 1e12:,.1f} TFLOP/s.")
+        except ChildError as error:
+            failures, notes = 1, [f"the ceilings FAILED: {error}"]
+        print(f"\n{HEADING}", flush=True)
+        for name in names:
+            if name in MODELS and not settings["small"]:
+                child.stop()  # a step needs the memory that both libraries' pools hold
+            try:
+                found = child.ask("measure", settings, name)
+            except ChildError as error:
+                failures += 1
+                print(f"| {name} | | | | | | | | FAILED |", flush=True)
+                notes.append(f"{name} FAILED{f' in {error.culprit}' if error.culprit else ''}: {error}")
+                continue
+            failures += sum(map(is_wrong, found["rows"]))
+            notes += [f"{name}: {note}" for note in found["notes"]]
+            print(
+                "\n".join(format_row(name, row, ceilings, not settings["small"]) for row in found["rows"]), flush=True
+            )
+    print("".join(f"\n- {note}" for note in notes))
+    return 1 if failures else 0
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", action="store_true", help="tiny sizes on the emulator")
-    is_small = parser.parse_args().small
-    if problem := device_problem("emulator" if is_small else "cuda"):
-        parser.error(problem)
-    if is_small:
-        print("On the emulator: these times say nothing of a GPU.")
-    else:
-        from numba import cuda
-
-        print(cuda.get_current_device().name)
-    bench = Bench(is_small)
-    bench.measure_ceilings()
-    print("| forward and backward | ms | rate | of the ceiling | speed against PyTorch | error |")
-    print("|---|--:|--:|--:|--:|---|")
-    for case in cases(bench.sizes):
-        bench.run(case)
-    bench.run_adamw()
-    return 1 if bench.failures else 0
+    parser = make_parser()
+    options = parser.parse_args()
+    matches = {word: [name for name in WORKLOADS if word.lower() in name.lower()] for word in options.words or [""]}
+    if unknown := [word for word, names in matches.items() if not names]:
+        parser.error(f"no workload's name holds {unknown[0]!r}; they are: {'; '.join(WORKLOADS)}")
+    names = [name for name in WORKLOADS if any(name in found for found in matches.values())]
+    try:
+        return run(names, {"small": options.small, "dtype": options.dtype, "use": options.use}, options.module)
+    except ChildError as error:
+        parser.error(str(error))
+    except KeyboardInterrupt:
+        return 130
 
 
 if __name__ == "__main__":

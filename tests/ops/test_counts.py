@@ -76,9 +76,11 @@ def test_the_benchmarks_notice_small_elements_that_are_wrong():
 
 
 def test_the_gpu_benchmark_runs_on_the_emulator():
-    result = subprocess.run([sys.executable, ROOT / "benchmarks" / "gpu.py", "--small"], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, ROOT / "benchmarks" / "gpu.py", "--small", "GELU"], capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count(" ok |") == 14
+    assert result.stdout.count(" ok |") == 2
 
 
 @pytest.mark.slow

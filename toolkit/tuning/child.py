@@ -82,7 +82,7 @@ class Child:
             if "answer" in message:
                 return message["answer"]
             if "error" in message:
-                self._stop()
+                self.stop()
                 raise ChildError(message["error"], culprit)
             culprit, is_running = message["turn"], message["is_running"]
 
@@ -109,7 +109,7 @@ class Child:
             last = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
         return ": ".join([f"crashed ({cause})", *last])
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         with self._lock:
             process, self._process = self._process, None
             if process is None:
@@ -129,7 +129,7 @@ class Child:
         """From any thread."""
         with self._lock:
             self._is_closed = True
-        self._stop()
+        self.stop()
 
 
 def _forward(source: IO[str], lines: queue.SimpleQueue[str]) -> None:
