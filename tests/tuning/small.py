@@ -8,6 +8,7 @@ from toolkit.tuning import trial
 
 attention.DTYPES = matmul.DTYPES = grouped.DTYPES = (tk.float16,)
 matmul.FORMS, matmul.RAGGED, matmul.TIMED = {"NT": (False, True)}, matmul.RAGGED[:3], ((1, 136, 200, 72),)
+matmul.FEED_FORWARD_ROWS = (200,)
 grouped.RAGGED, grouped.TIMED = grouped.RAGGED[:1], ((2, 140, 72, 136),)
 attention.SIZES, attention.RAGGED, attention.TIMED = (64,), attention.RAGGED[1:4], ((1, 140, 2),)
 trial.RERUNS = 1

@@ -41,7 +41,8 @@ class Server:
     """Its public methods are the requests."""
 
     def __init__(self, announce: Callable[[str, bool], None]) -> None:
-        self._announce, self._device = announce, get_device("cuda")
+        self._announce = announce
+        self._device: Any = get_device("cuda")
         self._samples: dict[str, list[Sample]] = {}
         load_families()
 

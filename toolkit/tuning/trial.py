@@ -98,7 +98,7 @@ class Trial:
             return dict.fromkeys(runs, 0.0)
         names = list(runs)
         del runs, reference, run  # the graphs' memory
-        return self._time(names, stopwatch, with_peer and self.sample.peer is not None)
+        return self._time(names, stopwatch, with_peer)
 
     def _time(self, names: list[str], stopwatch: Stopwatch, with_peer: bool) -> dict[str, float]:
         call, grads = self.passes.forward, []
@@ -107,8 +107,8 @@ class Trial:
                 outputs = self.passes.forward()
                 call = functools.partial(self.passes.backward, outputs, grads := self._grads(outputs))
         runners = dict.fromkeys(names, Work(call))
-        if with_peer:
-            runners[PEER] = self._peer(grads)
+        if with_peer and self.sample.peer:
+            runners[PEER] = self._peer(self.sample.peer, grads)
         return stopwatch.race(runners, self._turn)
 
     @contextlib.contextmanager
@@ -118,10 +118,10 @@ class Trial:
             yield
             self.device.synchronize()
 
-    def _peer(self, grads: list[Tensor]) -> Work:
+    def _peer(self, function: Callable[..., Any], grads: list[Tensor]) -> Work:
         self.announce(PEER, False)  # its first call loads libraries
         inputs, grads = ([peer.peer_copy(each, peer.DEVICE) for each in some] for some in (self.passes.inputs, grads))
-        passes = Passes(functools.partial(self.sample.peer, importlib.import_module("torch")), inputs)  # type: ignore[arg-type]
+        passes = Passes(functools.partial(function, importlib.import_module("torch")), inputs)
         call = functools.partial(passes.backward, passes.forward(), grads) if self.sample.backward else passes.forward
         call()
         self.device.wait_for_all_streams()

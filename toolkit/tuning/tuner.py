@@ -35,7 +35,8 @@ def tune(*families: str, modules: Sequence[str] = (), time_limit: float = TIME_L
 
     _check_arguments(families, modules, time_limit)
     modules = list(dict.fromkeys([*modules, *_declaring_modules(families)]))
-    failures, kept = {}, []
+    failures: dict[tuple[str, str], str] = {}
+    kept = []
     try:
         with contextlib.closing(Child(_SERVER, modules, time_limit)) as child:
             plan = child.ask("plan", families)

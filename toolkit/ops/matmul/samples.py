@@ -11,6 +11,7 @@ import numpy as np
 from toolkit.core.variants import Sample
 from toolkit.dtypes import bfloat16, float16, float32
 from toolkit.ops.loss.linear_cross_entropy.op import linear_cross_entropy
+from toolkit.ops.matmul.feed_forward import activate, project
 from toolkit.ops.matmul.op import matmul
 
 DTYPES = float16, bfloat16, float32
@@ -23,6 +24,7 @@ RAGGED = (
     (2, 136, 200, 4104),  # a depth to split
     (1, 2200, 4104, 136),  # several tiles for each multiprocessor
 )
+FEED_FORWARD_ROWS = 200, 1100  # the weights' gradients split the second
 TIMED = (
     (1, 16, 4096, 4096),  # one of each size class
     (1, 1024, 768, 768),
@@ -55,11 +57,24 @@ def _loss(x: Any, weight: Any, labels: Any) -> Any:
     return linear_cross_entropy(x * 0.125, weight, labels) * len(labels)
 
 
+def _feed_forward(x: Any, up: Any, down: Any, bias: Any, gate: Any = None) -> Any:
+    return project(activate(x * 0.125, up, bias, gate), down, None)
+
+
+def _special_outputs(dtype: np.dtype) -> Iterator[Sample]:
+    """Products that are wider than their operands, and each epilogue: an activation, its derivative, and sums."""
+    test = functools.partial(Sample, dtype=dtype, is_timed=False, backward=True)
+    yield test(f"{dtype} linear_cross_entropy", _loss, [(200, 136), (328, 136), np.arange(200)])
+    for rows in FEED_FORWARD_ROWS:
+        inputs = [(rows, 136), (328, 136), (136, 328), (328,)]
+        yield test(f"{dtype} GELU layers, {rows} rows", _feed_forward, inputs)
+        yield test(f"{dtype} SwiGLU layers, {rows} rows", _feed_forward, [*inputs, (rows, 328)])
+
+
 def samples() -> Iterator[Sample]:
     for dtype in DTYPES:
         yield from (_sample(dtype, form, sizes, False) for form in FORMS for sizes in RAGGED)
-        if dtype.itemsize == 2:  # the one op whose products are wider than their operands
-            inputs = (200, 136), (328, 136), np.arange(200)
-            yield Sample(f"{dtype} linear_cross_entropy", _loss, inputs, dtype, is_timed=False, backward=True)
+        if dtype.itemsize == 2:
+            yield from _special_outputs(dtype)
     for dtype in DTYPES:
         yield from (_sample(dtype, form, sizes, True) for form in FORMS for sizes in TIMED)

@@ -19,6 +19,7 @@ FLOAT32_TILINGS = (Tiling(64, 64, 32, 3),)
 THIN = 64
 SMALL_PRODUCTS = 2**30
 SHALLOW = 1024
+MANY_TILES = 256  # of 128 x 128: about two for each multiprocessor
 
 
 def retiled(launcher: Callable[..., None]) -> Iterator[Variant]:
@@ -38,14 +39,15 @@ def _suits(tiling: Tiling, ctx: Context, operand: Any, *others: Any, **attrs: An
     return is_meant and max(ring_bytes, 4 * tiling.rows * tiling.columns) <= ctx.target.limits.shared_bytes_per_block
 
 
-def size_class(batch: int, rows: int, columns: int, depth: int) -> str:
+def _size_class(shape: tuple[int, ...], depth: int) -> str:
+    batch, rows, columns = shape
     if min(rows, columns) <= THIN:
         return "thin"
     if batch * rows * columns * depth < SMALL_PRODUCTS:
         return "small"
     if depth <= SHALLOW:
         return "shallow"
-    return "few tiles" if batch * blocks_for(rows, 128) * blocks_for(columns, 128) < 256 else "large"
+    return "few tiles" if batch * blocks_for(rows, 128) * blocks_for(columns, 128) < MANY_TILES else "large"
 
 
 dtype_name = functools.cache(str)  # NumPy takes microseconds over it
@@ -54,7 +56,7 @@ dtype_name = functools.cache(str)  # NumPy takes microseconds over it
 def _kind(
     ctx: Context, a: Any, b: Any, bias: Any, out: Any, transpose_a: bool, transpose_b: bool, **others: Any
 ) -> str:
-    size = size_class(*out.shape, a.shape[1 if transpose_a else 2])
+    size = _size_class(out.shape, a.shape[1 if transpose_a else 2])
     return f"{dtype_name(a.dtype)} {'NT'[bool(transpose_a)]}{'NT'[bool(transpose_b)]} {size}"
 
 
