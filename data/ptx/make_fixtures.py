@@ -114,11 +114,12 @@ def specialized_matmul(c, a, b, rows, columns, depth):
     """c = a @ b.T by a producer warpgroup and two consumers. It builds its descriptors itself."""
     a_map = tl.make_tensor_descriptor(a, [rows, depth], [depth, 1], [128, 64])
     b_map = tl.make_tensor_descriptor(b, [columns, depth], [depth, 1], [128, 64])
+    c_map = tl.make_tensor_descriptor(c, [rows, columns], [columns, 1], [128, 128])
     row, column = tl.program_id(0) * 128, tl.program_id(1) * 128
     total = tl.zeros((128, 128), tl.float32)
     for step in tl.range(tl.cdiv(depth, 64), warp_specialize=True):
         total = tl.dot(a_map.load([row, step * 64]), b_map.load([column, step * 64]).T, total)
-    tl.store(c + (row + tl.arange(0, 128)[:, None]) * columns + column + tl.arange(0, 128)[None, :], total)
+    c_map.store([row, column], total.to(tl.float16))
 
 
 @triton.jit
@@ -238,7 +239,7 @@ def triton_sm_90() -> None:
         signature = {each: f"tensordesc<{'fp16' if each == 'c' else element}{blocks[each]}>" for each in blocks}
         settings = {"TRANSPOSED": transposed}
         write(f"sm_90/triton_tma_matmul_{name}", triton_ptx(tma_matmul, signature | {"depth": "i32"}, settings, 90))
-    signature = {"c": "*fp32", "a": "*fp16", "b": "*fp16"} | dict.fromkeys(["rows", "columns", "depth"], "i32")
+    signature = dict.fromkeys("cab", "*fp16") | dict.fromkeys(["rows", "columns", "depth"], "i32")
     write("sm_90/triton_specialized_matmul", triton_ptx(specialized_matmul, signature, {}, 90))
     signature = {"out": "*fp32"} | dict.fromkeys("qkv", "*fp16") | {"length": "i32"}
     write("sm_90/triton_attention", triton_ptx(attention, signature, {"TILE": 64, "SIZE": 64}, 90))

@@ -71,9 +71,9 @@ def triton_tma_matmul(name, ptx, **options):
 
 
 def triton_specialized_matmul(name, ptx, **options):
-    a, b, expected = operands(name, 256, 128, 464)
-    c, scratch = np.zeros(expected.shape, np.float32), np.zeros(2 * 1024, np.uint8)
-    return c, expected, launch_triton(ptx, 2, c, a, stored(b, True), 256, 128, 464, scratch=scratch, **options)
+    a, b, expected = operands(name, 200, 120, 464)
+    c, scratch = np.zeros(expected.shape, np.float16), np.zeros(2 * 1024, np.uint8)
+    return c, expected, launch_triton(ptx, 2, c, a, stored(b, True), 200, 120, 464, scratch=scratch, **options)
 
 
 def attention_inputs(*shape):

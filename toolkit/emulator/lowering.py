@@ -17,7 +17,7 @@ def lower(instruction: Instruction, variables: Variables) -> list[Instruction]:
         steps = [(instruction.opcode, [*operands, [CARRY]])]
     elif name == "ld" and _reads_argument(instruction, variables):
         steps = [(".".join(["ld_argument", *parts]), operands)]
-    elif name in ("bar", "barrier") and "warp" not in parts:
+    elif name in ("bar", "barrier") and not {"warp", "cluster"}.intersection(parts):
         steps = _barrier(instruction.opcode, parts, operands)
     elif instruction.opcode == "cp.async.wait_all":
         steps = [("cp.async.commit_group", []), ("cp.async.wait_group", [[Literal("0")]])]

@@ -195,7 +195,7 @@ class _Translator:
         for each in step.preparation:
             self.decode(each, self.add_op(each, is_counted=False))
         op = self.add_op(instruction, is_counted=True)
-        op["kind"], op["target"], op["access"], op["size"] = Kind.HOPPER, len(self.steps), step.access, LARGEST_GRANULE
+        op["kind"], op["target"], op["access"], op["size"] = Kind.HOPPER, len(self.steps), step.access, step.size
         if step.whole_warp:
             op["members"] = self.registers.constant(ALL_LANES, 32)
         sources = [self.source(scalar, type, instruction) for scalar, type in step.sources]

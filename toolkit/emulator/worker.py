@@ -83,7 +83,7 @@ class Worker:
             self.hopper = HopperState(program.hopper, warps, self.address + shared)
             if job.sanitize:
                 ops = program.hopper.sanitized_ops
-                self.hopper.add_sanitizer(self.shadows[0], host_address(self.shadows[1]), len(self.shadows[1]))
+                self.hopper.add_sanitizer(self.shadows[0], self.shared_shadow)
         self.region_table = (ctypes.c_int64 * (len(self.regions) * layout.REGION.itemsize // 8))()
         fields = (each for region in self.regions for each in _fields_of(region))
         struct.pack_into(f"<{len(self.region_table)}q", self.region_table, 0, *fields)
@@ -148,6 +148,7 @@ class Worker:
         if self.job.program.has_warp_instructions:
             self.shadows[0]["check_lanes"] = native.runtime_function("undefined", "check_lanes", "shuffle checks")
         shadow = self.add_shadow((self.shared_size >> shared_shift) + 1, layout.SHADOW)
+        self.shared_shadow = self.shadows[-1]
         for region in self.regions:
             if region.space == Space.SHARED:
                 region.shadow = shadow + (region.host - shared >> shared_shift) * layout.SHADOW.itemsize

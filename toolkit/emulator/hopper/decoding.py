@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from toolkit.emulator.hopper.layout import MAX_SUMS, QUEUE, Action
+from toolkit.emulator.hopper.layout import CHUNK, MAX_SUMS, QUEUE, Action
 from toolkit.emulator.hopper.multiplying import product_handler
 from toolkit.emulator.instructions import UnsupportedError
 from toolkit.emulator.layout import LANES, WINDOW_BASE, Access
@@ -33,6 +33,11 @@ class Step:
     access: Access = Access.READ
     whole_warp: bool = False
     flops: int = 0  # a lane
+
+    @property
+    def size(self) -> int:
+        """Of each access, in bytes."""
+        return 8 if self.instruction.name == "mbarrier" else CHUNK
 
     def scalars(self, position: int) -> list[Scalar]:
         operand = self.instruction.operands[position]

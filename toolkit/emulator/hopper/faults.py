@@ -50,10 +50,10 @@ MESSAGES = {
     Fault.OPERAND_OVERWRITTEN: "a register of A is overwritten before the wait for the wgmma at {other_line}",
     Fault.NO_PRODUCT_FENCE: "no wgmma.fence comes between this wgmma and the writes to its registers",
     Fault.NO_PROXY_FENCE: "missing proxy fence: no fence.proxy.async comes between {other} and "
-    "this {access} of {place}",
-    Fault.LOAD_IN_FLIGHT: "{access} of {place}, before this thread can know that {other} has landed{parity}",
+    "this {access} at {place}",
+    Fault.LOAD_IN_FLIGHT: "{access} at {place}, before this thread can know that {other} has landed{parity}",
     Fault.STILL_READ: "{access} overwrites {place} while {other} may still be reading it{parity}",
-    Fault.RACE: "race in shared memory: no barrier orders this {access} of {place} and {other}{parity}",
+    Fault.RACE: "race in shared memory: no barrier orders this {access} at {place} and {other}{parity}",
     Fault.UNWRITTEN: "{access} reads {place}, which this block has never written{parity}",
     Fault.INITIALIZATION_RACE: "race on the mbarrier at {place}: no barrier orders this {access} and {other}",
     Fault.EARLY_ARRIVAL: "this thread arrives at {mbarrier}, but cannot know that the phase before has ended: "
@@ -61,6 +61,8 @@ MESSAGES = {
     Fault.AMBIGUOUS_PARITY: "this wait could pass two phases early, since its thread has skipped a phase of {mbarrier}",
     Fault.BARRIER_SHARED: "barrier {detail} has just opened for other warps, at {other_line}, and nothing keeps this "
     "one from being counted with them: its thread count is too small, or two groups share its number",
+    Fault.WAIT_OVERTAKEN: "this wait could hang: nothing keeps the next phase of the mbarrier at {mbarrier_place} "
+    "from ending before the warp has seen this one{parity}",
     Fault.NEVER_AWAITED: "the block ends with no wait for this {access}",
 }
 
@@ -72,7 +74,9 @@ def _noun(instruction: Instruction) -> str:
 
 def access_name(instruction: Instruction) -> str | None:
     """What to call an instruction's access, unless it is an ordinary one."""
-    return _noun(instruction) if instruction.opcode.startswith(("wgmma", "mbarrier", "cp.async.bulk")) else None
+    if instruction.opcode.startswith("cp.async.bulk"):
+        return _noun(instruction)
+    return {"wgmma": "wgmma read", "mbarrier": "mbarrier access"}.get(instruction.name)
 
 
 @dataclass
@@ -105,7 +109,9 @@ class HopperReport:
         record, machine = self.state.record, self.machine
         pc, thread, other_pc = record["fault_pc"], record["fault_thread"], machine["other_pc"]
         instruction, message = self.instructions[pc], MESSAGES[Fault(record["fault"])]
+        subject = record["subject"] if "{mbarrier" in message else 0
         idle_wait = self.state.warps[thread // LANES]["idle_wait_pc"]
+        idle_wait = record["repeated_wait_pc"] if idle_wait == NONE else idle_wait
         hint = f"; the wait at {self.line(idle_wait)} passed with no new phase: is its parity right?"
         problem = message.format(
             access=_noun(instruction),
@@ -114,7 +120,8 @@ class HopperReport:
             detail=record["detail"],
             space="shared" if record["detail"] else "global or constant",
             limited=LIMITS.get(instruction.name),
-            mbarrier=self.mbarrier(record["subject"]) if "{mbarrier}" in message else "",
+            mbarrier=self.mbarrier(subject),
+            mbarrier_place=self.place(int(record["mbarriers"][subject]["address"])),
             other_line=self.line(other_pc),
             other=f"the {_noun(self.instructions[other_pc])} at {self.line(other_pc)} "
             f"by thread {self.thread_at(machine['other_thread'])}",
@@ -130,7 +137,7 @@ class HopperReport:
                 lane, barrier = waiting.bit_length() - 1, warp["barrier"]
                 reason = f"for barrier {barrier}, which {self.machine['arrivals'][barrier]} threads have reached"
                 waits.setdefault((3, warp["pcs"][lane] - 1, reason), []).append(index * LANES + lane)
-            if warp["alive"] and state["wait_pc"] != NONE:
+            if warp["alive"] != waiting and state["wait_pc"] != NONE:
                 rank, reason = self.reason(index)
                 waits.setdefault((rank, state["wait_pc"], reason), []).append(state["wait_thread"])
         ranked = sorted(waits.items())

@@ -88,6 +88,7 @@ class Fault(IntEnum):
     AMBIGUOUS_PARITY = 25
     BARRIER_SHARED = 26
     NEVER_AWAITED = 27
+    WAIT_OVERTAKEN = 28
 
 
 STEP = record(
@@ -148,6 +149,11 @@ MBARRIER = record(
     thread="i8",
     clock="i8",
     ended=("i8", 2),  # the clock at the end of the last phase, and of the one before
+    # The warps that have passed a wait in this phase, and for each, when, where, and after how many products.
+    passed="i8",
+    pass_times=("u4", MAX_WARPS),
+    pass_pcs=("i4", MAX_WARPS),
+    pass_products=("i4", MAX_WARPS),
 )
 
 PRODUCT = record(pc="i8", a="i8", b="i8", adds="i8", accumulator="i8")
@@ -162,7 +168,7 @@ WARP_STATE = record(
     registers="i8",
     fences="i8",
     has_waited="i8",  # since the last wgmma.fence
-    wait_pc="i8",  # NONE unless its last wait failed
+    wait_pc="i8",  # NONE unless its last op was a wait that failed
     wait_thread="i8",
     wait_mbarrier="i8",
     idle_wait_pc="i8",  # its last wait on an mbarrier, if that passed with no new phase
@@ -201,6 +207,7 @@ HOPPER = record(
     granule_count="i8",
     reads="i8",
     written_at="i8",  # for each register, how many times its warp had run wgmma.fence when it was last set
+    repeated_wait_pc="i8",  # the last wait that passed on a phase which its thread had seen before
     threads="i8",  # in whole warps
     arrived=("i8", BARRIERS),  # the warps at each named barrier
     took_part=("i8", BARRIERS),  # those of the last time that it opened

@@ -40,16 +40,15 @@ class HopperState:
         self.arrays.append((np.zeros if is_zero else np.empty)(size + SLOT_BYTES, np.uint8))
         return round_up(self.arrays[-1].ctypes.data, SLOT_BYTES)
 
-    def add_sanitizer(self, sanitizer: np.ndarray, shadows: int, granules: int) -> None:
-        """`shadows` is the address of the `SHADOW`s of shared memory."""
-        threads = len(self.warps) * LANES
+    def add_sanitizer(self, sanitizer: np.ndarray, shared_shadow: np.ndarray) -> None:
+        threads, granules = len(self.warps) * LANES, len(shared_shadow)
         clock_bytes = round_up(4 * (2 * threads + layout.MBARRIER_ENTRIES + layout.MAX_MBARRIERS), SLOT_BYTES)
         clocks = MAX_WARPS + threads + layout.MBARRIER_CLOCKS + 2 * layout.MAX_MBARRIERS
         sanitizer["observe"] = native.runtime_function("hopper.sanitizer", "observe", "Hopper checks")
         sanitizer["clocks"], sanitizer["clock_bytes"] = self.allocate(clocks * clock_bytes), clock_bytes
         slots = int(self.tables.watched.max(initial=0)) // SLOT_BYTES + 1
         self.set(
-            shadows=shadows,
+            shadows=shared_shadow.ctypes.data,
             granule_count=granules,
             granules=self.allocate(granules * layout.GRANULE.itemsize, is_zero=True),
             reads=self.allocate(layout.READERS * granules * layout.READ.itemsize),

@@ -58,12 +58,15 @@ def make_tables(
 
 
 def launch_registers(ptx: str, kernel: Function) -> int:
-    """What the assembler gives each thread of a kernel with setmaxnreg: all that its bounds allow. 0 if it has none."""
+    """What the assembler gives each thread of a kernel with setmaxnreg: all that its bounds allow.
+
+    0 unless they give the registers, or both the threads and the blocks. The assembler then ignores setmaxnreg.
+    """
     if "maxnreg" in kernel.directives:
         return round_up(kernel.directives["maxnreg"][0], REGISTER_UNIT)
     bound = kernel.directives.get("maxntid") or kernel.directives.get("reqntid")
     blocks = re.search(r"\.minnctapersm\s+(\d+)", ptx)
-    if not bound:
+    if not (bound and blocks):
         return 0
-    warps = round_up(-(-math.prod(bound) // LANES) * (int(blocks[1]) if blocks else 1), GROUP_WARPS)
+    warps = round_up(-(-math.prod(bound) // LANES) * int(blocks[1]), GROUP_WARPS)
     return min(REGISTER_FILE // (warps * LANES) // REGISTER_UNIT * REGISTER_UNIT, 256)

@@ -14,7 +14,7 @@ from toolkit.emulator.hopper.layout import (
     Fault,
     Notice,
 )
-from toolkit.emulator.layout import LANES, NONE, Access, Space, Status
+from toolkit.emulator.layout import COPY_GROUPS, LANES, NONE, Access, Space, Status
 from toolkit.emulator.runtime.addressing import accessing_lanes, lane_address, region_of
 from toolkit.emulator.runtime.hopper.clocks import now, tick
 from toolkit.emulator.runtime.hopper.geometry import (
@@ -121,7 +121,10 @@ def check_plain_write(
     status = check_last_write(machine, sanitizer, shadow, op, shadow.writer if is_own else thread)
     if status != Status.OK:
         return fail(hopper, (Fault.RACE if status == Status.THREAD_RACE else Fault.LOAD_IN_FLIGHT).value, 0)
-    if known(sanitizer, thread, hopper.threads + shadow.writer) <= shadow.write_clock:
+    time = int(shadow.write_clock)
+    if shadow.copy_group > max(sanitizer.awaited[shadow.writer] - COPY_GROUPS, 0):
+        time = sanitizer.awaited_clock[shadow.writer, shadow.copy_group % COPY_GROUPS] - sanitizer.block_clock
+    if known(sanitizer, thread, hopper.threads + shadow.writer) <= time:
         return conflict(machine, hopper, Fault.NO_PROXY_FENCE.value, shadow.write_pc, shadow.writer)
     return Status.OK
 

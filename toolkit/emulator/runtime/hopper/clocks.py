@@ -10,8 +10,10 @@ A warp has one clock. A lane that learns something *apart* from the others has i
 from toolkit.emulator.hopper.layout import (
     BARRIER_CLOCKS,
     BARRIER_ENTRIES,
+    GROUP_WARPS,
     MBARRIER_CLOCKS,
     MBARRIER_ENTRIES,
+    PRODUCT_ENTRIES,
     SPARE_CLOCK,
     Fault,
     Notice,
@@ -171,6 +173,24 @@ def check_initialized(machine: Machine, sanitizer: Sanitizer, hopper: Hopper, th
 
 
 @native
+def check_passes(machine: Machine, hopper: Hopper, clock: int) -> Status:
+    """A phase ends, knowing `clock`. A wait for the one before must be over: from now on its parity would block."""
+    mbarrier = mbarrier_of(hopper, hopper.subject)
+    while mbarrier.passed:
+        index = lowest_lane(mbarrier.passed)
+        mbarrier.passed &= mbarrier.passed - 1
+        # A product is not over until all four of its warps have issued it.
+        products = load32(clock + 4 * (2 * hopper.threads + PRODUCT_ENTRIES + index // GROUP_WARPS))
+        is_over = products > mbarrier.pass_products[index]
+        for thread in range(index * LANES, (index + 1) * LANES):
+            is_over |= load32(clock + 4 * thread) > mbarrier.pass_times[index]
+        if not is_over:
+            hopper.fault_pc, hopper.fault_thread = mbarrier.pass_pcs[index], index * LANES
+            return fail(hopper, Fault.WAIT_OVERTAKEN.value, 0)
+    return Status.OK
+
+
+@native
 def note_mbarrier(
     machine: Machine, sanitizer: Sanitizer, hopper: Hopper, warp: Warp, lanes: int, notice: int
 ) -> Status:
@@ -181,12 +201,12 @@ def note_mbarrier(
     if notice == Notice.INITIALIZED:
         clear(sanitizer, arrivals)
         clear(sanitizer, ended)
-        mbarrier.clock, mbarrier.ended[0], mbarrier.ended[1] = sanitizer.clock, 0, 0
+        mbarrier.clock, mbarrier.ended[0], mbarrier.ended[1], mbarrier.passed = sanitizer.clock, 0, 0, 0
         return Status.OK
     if notice == Notice.PHASE_ENDED:
         join(ended, arrivals, sanitizer.clock_bytes)
         mbarrier.ended[1], mbarrier.ended[0] = mbarrier.ended[0], store32(ended + 4 * entry, tick(sanitizer))
-        return Status.OK
+        return check_passes(machine, hopper, ended)
     rest, last_seen = lanes, 0
     while rest:
         thread = warp.first_thread + lowest_lane(rest)
@@ -201,7 +221,12 @@ def note_mbarrier(
     if notice == Notice.ARRIVED:
         release(sanitizer, warp, lanes, arrivals)
     else:
-        is_idle = last_seen >= mbarrier.ended[0]
-        state_of(hopper, warp.first_thread // LANES).idle_wait_pc = hopper.fault_pc if is_idle else NONE
+        index, pc = warp.first_thread // LANES, hopper.fault_pc
+        state_of(hopper, index).idle_wait_pc = pc if last_seen >= mbarrier.ended[0] else NONE
+        if last_seen >= mbarrier.ended[0] > 0:
+            hopper.repeated_wait_pc = pc
+        mbarrier.passed |= 1 << index
+        mbarrier.pass_times[index], mbarrier.pass_pcs[index] = now(sanitizer), pc
+        mbarrier.pass_products[index] = state_of(hopper, index).issued
         acquire(sanitizer, warp, lanes, ended)
     return Status.OK

@@ -23,6 +23,7 @@ from toolkit.emulator.runtime.primitives import Machine, Op, Warp, counters_at, 
 @native
 def start_block(machine: Machine, hopper: Hopper) -> None:
     hopper.load_count = hopper.store_count = hopper.mbarrier_count = hopper.serial = 0
+    hopper.repeated_wait_pc = NONE
     for index in range(machine.warp_count):
         state = state_of(hopper, index)
         state.issued = state.computed = state.awaited = state.groups = state.in_flight = state.fences = 0
@@ -103,8 +104,7 @@ def run(machine: Machine, warp: Warp, op: Op, pc: int, lanes: int, event: int) -
     hopper.fault_pc = pc
     machine.stop_thread = hopper.fault_thread = warp.first_thread + lowest_lane(lanes)
     state = state_of(hopper, warp.first_thread // LANES)
-    if state.wait_pc == pc:
-        state.wait_pc = NONE
+    state.wait_pc = NONE
     status = run_step(machine, hopper, warp, op, pc, lanes)
     if status == Status.BLOCKED:
         state.wait_pc, state.wait_thread, state.wait_mbarrier = pc, hopper.fault_thread, NONE

@@ -58,7 +58,7 @@ def settle(machine: Machine, hopper: Hopper, warp: Warp, pc: int) -> Status:
     if mbarrier.landed_bytes == mbarrier.expected_bytes:
         mbarrier.pending, mbarrier.phases, mbarrier.expect_pc = mbarrier.count, mbarrier.phases + 1, NONE
         mbarrier.expected_bytes = mbarrier.landed_bytes = machine.idle_rounds = 0
-        notify(machine, warp, pc, 0, Notice.PHASE_ENDED.value)
+        return notify(machine, warp, pc, 0, Notice.PHASE_ENDED.value)
     return Status.OK
 
 
@@ -92,7 +92,6 @@ def try_wait(machine: Machine, hopper: Hopper, warp: Warp, op: Op, pc: int, lane
         result = warp.registers + op.operands[0]
         store32(result, load32(result) & ~lanes | (lanes if passes else 0))
     if passes:
-        state.wait_pc = NONE
         return notify(machine, warp, pc, lanes, Notice.PASSED.value)
     state.wait_pc, state.wait_thread, state.wait_mbarrier = pc, hopper.fault_thread, hopper.subject
     return Status.WAITING
