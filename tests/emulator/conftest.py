@@ -5,6 +5,7 @@ from toolkit.jit.compiler import missing_compiler
 NEED_COMPILER = [
     "test_faults.py",
     "test_global_races.py",
+    "test_hopper_kernels.py",
     "test_launch.py",
     "test_profile.py",
     "test_registers.py",

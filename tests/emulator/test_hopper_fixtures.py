@@ -84,7 +84,7 @@ def planted(name, pattern, replacement):
         (CUTE, r"1, 1, 1, 1;", "-1, 1, 1, 1;"),
         (CUTE, r"x4\.trans", "x4"),
         (CUTE, r"wait_group.sync.aligned 0", "wait_group.sync.aligned 1"),  # the sums are not there yet
-        ("triton_tma_matmul_f16", r"\b4611686293\d+", lambda found: str(int(found[0]) + 2**62)),  # 64-byte swizzle
+        (TRITON_TMA, "-4611685949707911168", str(-4611685949707911168 + 2**62)),  # descriptors with no swizzle
         (TRITON_TMA, r"wait_group.sync.aligned 1", "wait_group.sync.aligned 3"),  # the stage has been reloaded by then
         (TRITON_TMA, r"mbarrier.try_wait.*", "mov.pred complete, 1;"),  # nothing has landed
     ],
