@@ -94,8 +94,7 @@ def run(names: list[str], settings: dict[str, Any], modules: list[str]) -> int:
     """A fault spoils a process's GPU for good, so the work is a child's, which a failure replaces."""
     failures, notes, ceilings = 0, [], {}
     with contextlib.closing(Child("gpu_workloads.bench:Server", modules, HOST_TIME_LIMIT)) as child:
-        found = child.ask("describe", settings)
-        print(f"{found['gpu']}\nIn {found['dtype']}." + (f" {found['no_peer']}." if found["no_peer"] else ""))
+        print(child.ask("describe", settings))
         try:
             ceilings = child.ask("ceilings", settings)
             print(f"Ceilings: {ceilings['bytes'] / 1e9:,.1f} GB/s copied, {ceilings['flops'] / 1e12:,.1f} TFLOP/s.")

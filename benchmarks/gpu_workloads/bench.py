@@ -23,7 +23,7 @@ TOLERANCE = 3e-2  # a few roundings of bfloat16, relative to each element
 NOISE_MARGIN = 8  # where terms cancel, an element may be off by this many times what rounding the inputs does
 MODEL_MARGIN = 24  # times PyTorch's own 16-bit error; the worst of a million elements was measured at 7
 OURS = "ours"
-LARGE_CARD_BYTES = 36 * 2**30
+LARGE_CARD_BYTES = 36 * 2**30  # a smaller card gets a quarter of the tokens
 
 Row = dict[str, Any]
 
@@ -46,7 +46,10 @@ class Bench:
         self.timing, self.stopwatch = timing, timing.Stopwatch(self.device, rounds=1 if is_small else 9)
         # A T4 has no bfloat16 tensor cores.
         dtype = dtype or ("float16" if self.device.compute_capability < (8, 0) else "bfloat16")
-        self.sizes = (SMALL if is_small else FULL)._replace(dtype=getattr(tk, dtype))
+        share = 1 if not self.device.card or self._card_bytes() >= LARGE_CARD_BYTES else 4
+        sizes = SMALL if is_small else FULL._replace(tokens=FULL.tokens // share)
+        self.sizes = sizes._replace(dtype=getattr(tk, dtype))
+        self.step_shape = (2, 16) if is_small else (8 // share, 1024)
         self.torch_device = "cpu" if is_small and missing_peer("cuda") else "cuda"
         self.no_peer = missing_peer(self.torch_device)
         self.torch: Any = None if self.no_peer else importlib.import_module("torch")
@@ -57,6 +60,12 @@ class Bench:
         with contextlib.suppress(RuntimeError):
             return bool(get_device("cuda"))
         return False
+
+    def _card_bytes(self) -> int:
+        from cuda.bindings import driver
+
+        with self.device.activate():
+            return driver.cuMemGetInfo()[2]
 
     # The two libraries
 
@@ -163,14 +172,6 @@ class Bench:
             calls["fused"] = self.torch.optim.AdamW([peer], fused=True).step
         return [self.race(calls) | {"part": "float32", "bytes": 7 * values.nbytes, "error": error}]
 
-    def step_shape(self) -> tuple[int, int]:
-        if self.is_small:
-            return 2, 16
-        from cuda.bindings import driver
-
-        with self.device.activate():
-            return 8 if driver.cuMemGetInfo()[2] >= LARGE_CARD_BYTES else 2, 1024
-
     def check_model(self, model: Any, ids: np.ndarray, labels: np.ndarray) -> float:
         """The loss, and the embedding's gradient, which has been through every layer. Rounding is PyTorch's own."""
 
@@ -199,7 +200,7 @@ class Bench:
         return step
 
     def step(self, name: str) -> list[Row]:
-        config, (count, length) = (steps.SMALL_MODELS if self.is_small else steps.MODELS)[name], self.step_shape()
+        config, (count, length) = (steps.SMALL_MODELS if self.is_small else steps.MODELS)[name], self.step_shape
         model = tk.models.from_config(config, self.device.name, self.sizes.dtype)
         tokens = np.random.default_rng(0).integers(model.config.vocabulary, size=(count, length + 1))
         batch, peers = [tokens[:, :-1].copy(), tokens[:, 1:].copy()], {}
@@ -272,11 +273,14 @@ class Server:
         variants = tk.tuning.variants()
         return tk.tuning.use(**{family: [name, *variants.get(family, [])[:1]] for family, name in settings["use"]})
 
-    def describe(self, settings: dict[str, Any]) -> dict[str, Any]:
+    def describe(self, settings: dict[str, Any]) -> str:
         bench = self.open(settings)
         gpu = describe_gpu(bench.device) if bench.device.card else "On the emulator: these times say nothing of a GPU."
-        with self.forcing(settings):
-            return {"gpu": gpu, "dtype": str(bench.sizes.dtype), "no_peer": bench.no_peer}
+        with self.forcing(settings):  # refuses an unknown variant before any work
+            sizes = "In {}, on {:,} tokens; a step takes {} x {:,}.".format(
+                bench.sizes.dtype, bench.sizes.tokens, *bench.step_shape
+            )
+            return f"{gpu}\n{sizes}" + (f" {bench.no_peer}." if bench.no_peer else "")
 
     def ceilings(self, settings: dict[str, Any]) -> dict[str, float]:
         return self.open(settings).ceilings()

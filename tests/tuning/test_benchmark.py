@@ -49,19 +49,19 @@ def test_a_crash_or_a_wrong_result_loses_only_its_own_rows():
     sabotage = "--module", "tests.tuning.sabotage", "--use", "attention=unmasked"
     result, rows = on_stand_in("RMSNorm", "softmax", "dropout", "GPT-2", *sabotage, STAND_IN_PEER="1")
     assert result.returncode == 1 and "softmax FAILED: crashed (exit status 3)" in result.stdout
-    assert {name: row[-1].split()[-1] for (name, _), row in rows.items()} == {
-        "RMSNorm": "WRONG",
-        "softmax": "FAILED",
-        "dropout": "ok",
-        "GPT-2 step": "WRONG",
-    }
+    assert [(name, row[-1].split()[-1]) for (name, _), row in rows.items()] == [
+        *[("RMSNorm", "WRONG"), ("RMSNorm", "ok")],  # backward finds the norm again
+        ("softmax", "FAILED"),
+        *[("dropout", "ok")] * 2,
+        *[("GPT-2 step", "WRONG")] * 2,
+    ]
     assert rows["GPT-2 step", "replayed"][0] == "portable, unmasked"
 
 
 @pytest.mark.slow
 def test_a_t4_without_pytorch():
     result, rows = on_stand_in("square", "launch", STAND_IN_CARD="sm_75")
-    assert result.returncode == 0 and "In float16. PyTorch is not installed." in result.stdout
+    assert result.returncode == 0 and "In float16, " in result.stdout and "PyTorch is not installed" in result.stdout
     assert rows["square matmul", "backward"][-1].endswith(" ok") and len(rows) == 2 + 5
 
 
