@@ -13,6 +13,7 @@ with _interrupts.deferred():
     from toolkit.comm.ledger import ledger
     from toolkit.core.creation import from_local, shard, tensor
     from toolkit.core.op import Op
+    from toolkit.core.precision import get_float32_matmul_precision, set_float32_matmul_precision
     from toolkit.core.random import get_rng_state, random_key, seed, set_rng_state
     from toolkit.core.rules import rule
     from toolkit.core.selected_rows import SelectedRows
@@ -96,6 +97,7 @@ __all__ = [
     "full",
     "full_like",
     "gather",
+    "get_float32_matmul_precision",
     "get_rng_state",
     "index_select",
     "int32",
@@ -144,6 +146,7 @@ __all__ = [
     "scatter",
     "scatter_add",
     "seed",
+    "set_float32_matmul_precision",
     "set_rng_state",
     "shard",
     "sharding",

@@ -121,7 +121,7 @@ def test_matmul(manual, card, dtype, sizes):
         c = manual.matmul(*(tk.tensor(each, device=f"emulator:{card}") for each in (a, b)))
     assert_close(c.numpy(), (a.astype(float) @ b.astype(float)).astype(dtype), tolerance=0)
     launch = profile.launches[-1]
-    assert ("mma.sync" in launch.ptx) == ("cp.async.wait_group 1" in launch.ptx) == (card != "sm_75")
+    assert "mma.sync" in launch.ptx and ("cp.async.wait_group 1" in launch.ptx) == (card != "sm_75")
     assert_lean(profile, dtype)
     if sizes == (256, 256, 256):
         assert launch.counts.wide_share == 1 and launch.counts.wavefront_ratio <= 1.1

@@ -16,7 +16,11 @@ SCOPE = {
     "layout": K.row_layout(64, tk.float32),
     "wide": K.row_layout(40000, tk.float32),
     "other": K.row_layout(256, tk.float32),
-    "smem": K.SharedStorage(half=K.SharedTile(16, 32, tk.float16), full=K.SharedTile(16, 16, tk.float32)),
+    "smem": K.SharedStorage(
+        half=K.SharedTile(16, 32, tk.float16),
+        full=K.SharedTile(16, 16, tk.float32),
+        wide=K.SharedTile(16, 16, tk.float64),
+    ),
     "negate": K.inline_ptx("neg.f32 $0, $1;", float32(float32)),
 }
 MISTAKES = {
@@ -48,7 +52,7 @@ MISTAKES = {
     "K.fragment(12, 16, x)": "got 12 x 16, wanted multiples of 8 x 8",
     "K.fragment(16, 16, x)[2, 0]": "which has shape (2, 4)",
     "K.mma(K.fragment(16, 16, x), smem.half, smem.half)": "wanted shapes [m, n] += [m, k] @ [k, n]",
-    "K.mma(K.fragment(16, 16, x), smem.full, smem.full)": "wanted float16 or bfloat16; mma_simt takes any floats",
+    "K.mma(K.fragment(16, 16, smem.wide), smem.wide, smem.wide)": "wanted float16, bfloat16 or float32; mma_simt takes",
     "K.mma(K.fragment(16, 32, x), smem.full, smem.half)": "wanted tiles of one dtype",
     "K.mma_simt(K.fragment(16, 16, x), K.fragment(16, 16, x), smem.full)": "staging: got none",
     "K.store_fragment(smem.full, K.fragment(16, 32, x))": "has room for Fragment(16 x 32 float32)",
@@ -81,7 +85,7 @@ def test_rows_of_another_width_than_the_layouts(columns):
 
 def test_tensor_cores_on_a_card_without_them():
     with pytest.raises(RuntimeError, match="target sm_80"):
-        product = "acc = K.fragment(16, 16, x); K.mma(acc, smem.half, smem.half.T); x[0, 0] = acc[0, 0]"
+        product = "acc = K.fragment(16, 16, x); K.mma(acc, smem.full, smem.full); x[0, 0] = acc[0, 0]"
         run(product, compute_capability=(7, 5), sanitize=False)
 
 
@@ -92,6 +96,7 @@ def test_tensor_cores_on_a_card_without_them():
         (lambda: K.row_layout(8, complex), "dtype: got"),
         (lambda: K.SharedTile(16, 12, tk.float16), "columns: got 12 of float16, wanted a multiple of 16 bytes"),
         (lambda: K.SharedTile(0, 16, tk.float16), "wanted positive integers"),
+        (lambda: K.SharedTile(16, 16, tk.float32, skew=8), "skew: got 8, wanted 16 or 32"),
         (lambda: K.Ring(1, K.SharedTile(8, 8, tk.float16)), "stages: got 1"),
         (lambda: K.Ring(2, (8, 8)), "wanted one or more of SharedTile"),
         (lambda: K.SharedStorage(a=3), "a: got 3"),

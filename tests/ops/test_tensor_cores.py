@@ -34,7 +34,7 @@ def launches(names, function, *args, **kwargs):
 
 
 def assert_lean(launch, dtype, card):
-    on_tensor_cores = dtype.itemsize == 2 and card != SM_75
+    on_tensor_cores = dtype == tk.float16 or (dtype == tk.bfloat16 and card != SM_75)
     assert ("mma.sync" in launch.ptx, "ldmatrix" in launch.ptx) == (on_tensor_cores, on_tensor_cores)
     assert ("cp.async" in launch.ptx) == (card != SM_75)
     assert (".f64" in launch.ptx) == (dtype == tk.float64)

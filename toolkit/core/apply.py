@@ -14,6 +14,7 @@ from toolkit.core.call import Backward
 from toolkit.core.creation import as_tensors
 from toolkit.core.op import Op
 from toolkit.core.planning import Plan, make_plan
+from toolkit.core.precision import get_float32_matmul_precision
 from toolkit.core.recording import recorder, replay_log
 from toolkit.core.reshard import move_once, spread
 from toolkit.core.tape import is_recorded, record
@@ -51,7 +52,8 @@ def apply(op: Op, values: Sequence[Any], attrs: dict[str, Any]) -> tuple[Any, ..
 
 
 def plan_call(op: Op, inputs: Sequence[Tensor | None], attrs: dict[str, Any]) -> Plan:
-    parts = [op.rule, len(inputs)]
+    precision = get_float32_matmul_precision()
+    parts = [op.rule, precision, len(inputs)]
     for value in inputs:
         parts += (None,) if value is None else (value.spec.key, value.dtype, value._device)
     for name, value in attrs.items():
@@ -64,7 +66,7 @@ def plan_call(op: Op, inputs: Sequence[Tensor | None], attrs: dict[str, Any]) ->
     except TypeError:  # an attribute that cannot be hashed
         key = None
     kinds = [None if value is None else (value.spec, value.dtype, value._device) for value in inputs]
-    plan = make_plan(op, kinds, attrs, op.rule)
+    plan = make_plan(op, kinds, attrs, op.rule, precision)
     if key is not None:
         if len(op.plans) >= _MAX_PLANS_PER_OP:
             op.plans.clear()

@@ -8,6 +8,7 @@ from typing import Any
 from toolkit.core.creation import as_tensors
 from toolkit.core.op import TensorType
 from toolkit.core.planning import Plan
+from toolkit.core.precision import forward_precision
 from toolkit.core.reshard import is_unrounded, rounded_gradient
 from toolkit.core.selected_rows import SelectedRows
 from toolkit.core.tensor import Tensor
@@ -52,7 +53,11 @@ class Backward:
             raise NotImplementedError(f"{op.name}: it has no backward; detach its inputs, or call it under no_grad()")
         if self.plan.rounds_gradients:
             output_grads = tuple(map(self._rounded, self.plan.tracked, output_grads))
-        found = op.backward(Call(self), *output_grads)
+        token = forward_precision.set(self.plan.precision)
+        try:
+            found = op.backward(Call(self), *output_grads)
+        finally:
+            forward_precision.reset(token)
         grads = list(found) if isinstance(found, (tuple, list)) else [found]
         if len(grads) != len(op.inputs):
             raise ValueError(f"{op.name}: its backward gave {len(grads)} gradients, wanted one for each of {op.inputs}")

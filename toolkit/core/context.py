@@ -21,8 +21,10 @@ class Context:
     A launcher does all its work through `launch` (CUDA), or `parallel` and `run` (cpu), so that it can be replayed.
     """
 
-    def __init__(self, op: Op, device: Any, specs: Sequence[Spec | None], rank: int) -> None:
+    def __init__(self, op: Op, device: Any, specs: Sequence[Spec | None], rank: int, allow_tf32: bool = False) -> None:
         self.op, self.device, self.rank = op, device, rank
+        self.allow_tf32 = allow_tf32
+        """Whether `set_float32_matmul_precision` allowed TF32 when the op was called: for `has_tensor_cores`."""
         self._specs = {name: spec for name, spec in zip(op.arguments, specs, strict=True) if spec is not None}
         self._offsets = {name: spec.region(rank)[0] for name, spec in self._specs.items()}
         self.reports_errors = False

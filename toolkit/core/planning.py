@@ -14,6 +14,7 @@ from toolkit.comm.base import Communicator
 from toolkit.core.binding import BoundLaunch, bind
 from toolkit.core.context import Context
 from toolkit.core.op import Op, TensorType
+from toolkit.core.precision import EXACT
 from toolkit.devices.arrays import Array
 from toolkit.devices.base import Device
 from toolkit.devices.graph import capturing
@@ -67,6 +68,8 @@ class Plan:
     runs: tuple[Run, ...]
     output_runs: tuple[tuple[int, ...], ...]
     """For each output and each rank, the run that makes its piece. Replicas name the same one."""
+    precision: str
+    """The float32 matmul precision when the op was called."""
 
     def __post_init__(self) -> None:
         op, specs, outputs = self.op, self.placed.outputs, list(enumerate(self.output_types))
@@ -112,7 +115,9 @@ def ask_rule(op: Op, rule: Any, given: Specs, output_shapes: Shapes, attrs: dict
     return explained(inputs, outputs, given, "the op's rule asks for it").named(op.name, op.arguments)
 
 
-def make_plan(op: Op, inputs: Sequence[tuple[Spec, np.dtype, Device] | None], attrs: dict[str, Any], rule: Any) -> Plan:
+def make_plan(
+    op: Op, inputs: Sequence[tuple[Spec, np.dtype, Device] | None], attrs: dict[str, Any], rule: Any, precision: str
+) -> Plan:
     if len(inputs) != len(op.inputs):
         raise TypeError(f"{op.name}: got {len(inputs)} inputs, wanted {len(op.inputs)}: {', '.join(op.inputs)}")
     present = {name: each for name, each in zip(op.inputs, inputs, strict=True) if each is not None}
@@ -128,8 +133,8 @@ def make_plan(op: Op, inputs: Sequence[tuple[Spec, np.dtype, Device] | None], at
         if name in op.mutates and old != new:
             raise ValueError(f"{op.name}: {name} is updated in place, so it cannot move from {old} to {new}")
     moves = any(each and each[0] != spec for each, spec in zip(inputs, placed.inputs, strict=True))
-    runs = _runs(op, device, placed, output_types) if device.family != "meta" else ((), ())
-    return Plan(op, device, input_types, output_types, placed, moves, *runs)
+    runs = _runs(op, device, placed, output_types, precision != EXACT) if device.family != "meta" else ((), ())
+    return Plan(op, device, input_types, output_types, placed, moves, *runs, precision)
 
 
 def _shared(op: Op, what: str, found: dict[str, Any]) -> Any:
@@ -142,7 +147,7 @@ def _shared(op: Op, what: str, found: dict[str, Any]) -> Any:
 
 
 def _runs(
-    op: Op, device: Device, placed: RuleResult, output_types: Sequence[TensorType | None]
+    op: Op, device: Device, placed: RuleResult, output_types: Sequence[TensorType | None], allow_tf32: bool
 ) -> tuple[tuple[Run, ...], tuple[tuple[int, ...], ...]]:
     specs = (*placed.inputs, *placed.outputs)
     mesh = mesh_of(specs)
@@ -168,7 +173,7 @@ def _runs(
                 TensorType(spec.region(rank)[1], kind.dtype) if spec and kind else None for spec, kind in pairs
             )
             has_work = any(spec and 0 not in spec.region(rank)[1] for spec in (*placed.outputs, *written))
-            runs.append(Run(index, Context(op, device, specs, rank), local, has_work))
+            runs.append(Run(index, Context(op, device, specs, rank, allow_tf32), local, has_work))
         run_of_rank[rank] = run_at[place]
     output_runs = tuple(
         tuple(run_of_rank.get(spec.owner(rank), run_of_rank[rank]) for rank in ranks) if spec else ()

@@ -19,16 +19,18 @@ longer runs, and so read its operands in wider loads.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba.cuda import cgutils, types
 from numba.cuda.extending import models, register_model
 
-from toolkit.dtypes import HALVES as HALF_DTYPES
+from toolkit.dtypes import bfloat16, float16, float32
 from toolkit.kernel import ptx
 from toolkit.kernel.extending import (
     I32,
@@ -50,13 +52,20 @@ PATCH = 8
 QUAD = 4
 MMA = 16
 """One mma instruction takes 16 rows and 16 of depth, for 8 columns."""
+TF32_DEPTH = 8
 SIMT_DEPTH = 4
 """`mma_simt` reads this much of the depth at a time: a 128-bit load of float32."""
 
 
-def has_tensor_cores(dtype: Any, compute_capability: tuple[int, int]) -> bool:
-    """Whether `mma` serves this dtype on this card. `mma_simt` serves all."""
-    return np.dtype(dtype) in HALF_DTYPES and compute_capability >= (8, 0)
+def has_tensor_cores(dtype: Any, compute_capability: tuple[int, int], allow_tf32: bool = False) -> bool:
+    """Whether `mma` serves this dtype on this card. `mma_simt` serves all.
+
+    `mma` rounds float32 to TF32, so that counts only with `allow_tf32`, for which a launcher passes `ctx.allow_tf32`.
+    """
+    dtype = np.dtype(dtype)
+    if dtype == float16:
+        return compute_capability >= (7, 5)
+    return (dtype == bfloat16 or (dtype == float32 and bool(allow_tf32))) and compute_capability >= (8, 0)
 
 
 class Fragment(KernelType):
@@ -248,41 +257,97 @@ def _load_square(code: Code, tile: SharedTileType, corner: Any, is_left: bool) -
     return lambda *at: ptx.ldmatrix(code.builder, (start + tile.offset(*at)).value, tile.is_transposed == is_left)
 
 
+class _Operands(NamedTuple):
+    """How one kind of mma gets its registers, for 16 rows or columns and one instruction's depth."""
+
+    depth: int
+    left: Callable[[int, int], Sequence[Any]]  # by row and depth
+    right: Callable[[int, int], Sequence[Any]]  # by depth and column: two registers for each 8 columns
+    multiply: Callable[..., list[Any]]
+
+
+def _half_operands(code: Code, a: Any, left: Any, b: SharedTileType, right: Any) -> _Operands:
+    is_bfloat, right_square = b.dtype == types.uint16, _load_square(code, b, right, is_left=False)
+    if isinstance(a, Fragment):
+        held = a.read(code, left)
+
+        def left_square(row, column):
+            """Rounded to 16 bits, a fragment is already laid out as mma wants."""
+            patches = [(row // PATCH + down, column // QUAD + across) for across in (0, 2) for down in (0, 1)]
+            return [ptx.narrow_pair(code.builder, held[i, j], held[i, j + 1], is_bfloat) for i, j in patches]
+    else:
+        left_square = _load_square(code, a, left, is_left=True)
+    return _Operands(MMA, left_square, right_square, functools.partial(ptx.mma, code.builder, is_bfloat=is_bfloat))
+
+
+def _load_floats(code: Code, tile: SharedTileType, corner: Any, in_pairs: bool) -> Any:
+    """A function that loads 16 rows by 8 of depth, at (row, depth), going down first. `tile` is [rows, depth].
+
+    A lane gets two rows, 8 apart. Lane t of a quad gets depths t and t + 4, or with `in_pairs`, 2t and 2t + 1.
+    """
+    lane = _lane(code)
+    if not (tile.is_transposed or in_pairs):  # to ldmatrix, four floats are a row of eight 16-bit elements
+        start = code.int(corner).i32 + tile.offset(lane.i32 % MMA, lane.i32 // MMA * QUAD)
+        return lambda *at: ptx.ldmatrix(code.builder, (start + tile.offset(*at)).value, False)
+    first, second = (2, 1) if in_pairs else (1, QUAD)
+    start = code.int(corner) + tile.offset(lane // QUAD, lane % QUAD * first)
+    places = [(down, across) for across in (0, second) for down in (0, PATCH)]
+    return lambda row, depth: [
+        tile.access(code, start + tile.offset(row + down, depth + across), 1).read()[0] for down, across in places
+    ]
+
+
+def _tf32_operands(code: Code, a: Any, left: Any, b: SharedTileType, right: Any) -> _Operands:
+    """A sum may take its terms in any order, if both operands agree on it.
+
+    Depths in pairs are what a fragment holds, and they keep the lanes in different banks where the depth runs down a
+    tile. Where it runs along one, ldmatrix fixes the other order.
+    """
+    in_pairs = isinstance(a, Fragment) or (a.is_transposed and not b.is_transposed)
+    load_right = _load_floats(code, b.transposed(), right, in_pairs)
+    if isinstance(a, Fragment):
+        held = a.read(code, left)
+
+        def load_left(row, depth):
+            return [held[row // PATCH + down, depth // QUAD + across] for across in (0, 1) for down in (0, 1)]
+    else:
+        load_left = _load_floats(code, a, left, in_pairs)
+
+    def rounded(values: Sequence[Any], order: Sequence[int]) -> list[Any]:
+        return [ptx.round_to_tf32(code.builder, values[index]) for index in order]
+
+    return _Operands(
+        TF32_DEPTH,
+        lambda row, depth: rounded(load_left(row, depth), (0, 1, 2, 3)),
+        lambda depth, column: rounded(load_right(column, depth), (0, 2, 1, 3)),
+        functools.partial(ptx.mma_tf32, code.builder),
+    )
+
+
 @builtin
 def mma(acc, a, b, staging=None):
-    """The warp does acc += a @ b on the tensor cores, for float16 or bfloat16 and from sm_80.
+    """The warp does acc += a @ b on the tensor cores: float16 on any card, bfloat16 and float32 from sm_80.
 
-    `a` may be a fragment, which is rounded to b's dtype. `staging` is not needed; it lets `mma_simt` stand in.
+    float32 operands are rounded to TF32, which has 10 bits of mantissa; the sums are float32. `a` may be a fragment,
+    which is rounded as b is. `staging` is not needed; it lets `mma_simt` stand in.
     """
     _check_product(acc, a, b, MMA)
-    if b.dtype not in HALVES:
-        raise TypeError(f"got {b}, wanted float16 or bfloat16; mma_simt takes any floats")
+    if b.dtype not in (*HALVES, types.float32):
+        raise TypeError(f"got {b}, wanted float16, bfloat16 or float32; mma_simt takes any floats")
     if acc.rows % MMA or acc.columns % MMA or {acc.runs, getattr(a, "runs", acc.runs)} != {(1, 2)}:
         raise TypeError(f"got {acc} += {a} @ {b}, wanted sizes that are multiples of {MMA}, and the default runs")
-    is_bfloat = b.dtype == types.uint16
 
     def emit(code, value, left, right, _):
-        sums, right_square = acc.read(code, value), _load_square(code, b, right, is_left=False)
-        if isinstance(a, Fragment):
-            held = a.read(code, left)
-
-            def left_square(row, column):
-                """Rounded to 16 bits, a fragment is already laid out as mma wants."""
-                patches = [(row // PATCH + down, column // QUAD + across) for across in (0, 2) for down in (0, 1)]
-                return [ptx.narrow_pair(code.builder, held[i, j], held[i, j + 1], is_bfloat) for i, j in patches]
-        else:
-            left_square = _load_square(code, a, left, is_left=True)
-
-        for depth in range(0, b.rows, MMA):
-            squares = {row: left_square(row, depth) for row in range(0, acc.rows, MMA)}
+        sums = acc.read(code, value)
+        operands = (_half_operands if b.dtype in HALVES else _tf32_operands)(code, a, left, b, right)
+        for depth in range(0, b.rows, operands.depth):
+            squares = {row: operands.left(row, depth) for row in range(0, acc.rows, MMA)}
             for column in range(0, acc.columns, MMA):
-                patches = right_square(depth, column)
+                patches = operands.right(depth, column)
                 for (row, square), half in itertools.product(squares.items(), (0, 2)):
                     i, j = row // PATCH, column // QUAD + half
                     places = (i, j), (i, j + 1), (i + 1, j), (i + 1, j + 1)
-                    after = ptx.mma(
-                        code.builder, square, patches[half : half + 2], [sums[at] for at in places], is_bfloat
-                    )
+                    after = operands.multiply(square, patches[half : half + 2], [sums[at] for at in places])
                     sums.update(zip(places, after, strict=True))
         acc.write(code, value, sums)
 

@@ -4,6 +4,7 @@ Numba caches a device function by argument types and not by architecture, so an 
 behind `_by_architecture`, which NVVM resolves when it emits PTX.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -174,14 +175,54 @@ def ldmatrix(builder: Any, address: Any, transpose: bool) -> list[Any]:
     return emit(builder, text, [I32] * 4, [address], pure=False)
 
 
+def _mma(builder: Any, shape: str, name: str, a: Sequence[Any], b: Sequence[Any], c: Sequence[Any]) -> list[Any]:
+    numbers = itertools.count()
+    lists = ", ".join("{" + ", ".join(f"${next(numbers)}" for _ in group) + "}" for group in (c, a, b, c))
+    text = f"mma.sync.aligned.{shape}.row.col.f32.{name}.{name}.f32 {lists};"
+    return emit(builder, text, [_F32] * 4, [*a, *b, *c], pure=False)
+
+
+def _float16_mma(module: Any) -> Any:
+    """sm_75's instruction is half as deep, and takes the first or the second half of the same registers.
+
+    This is a function, inlined later, so that a kernel holds the two forms once and not at each of its products.
+    """
+    if (function := module.globals.get("mma_float16")) is None:
+        sums = ir.LiteralStructType([_F32] * 4)
+        function = ir.Function(module, ir.FunctionType(sums, [I32] * 6 + [_F32] * 4), "mma_float16")
+        function.linkage = "internal"
+        for attribute in ("alwaysinline", "convergent", "nounwind"):
+            function.attributes.add(attribute)
+        builder = ir.IRBuilder(function.append_basic_block())
+        a, b, c = function.args[:4], function.args[4:6], function.args[6:]
+
+        def whole() -> Any:
+            return cgutils.pack_struct(builder, _mma(builder, "m16n8k16", "f16", a, b, c))
+
+        def in_halves() -> Any:
+            first = _mma(builder, "m16n8k8", "f16", a[:2], b[:1], c)
+            return cgutils.pack_struct(builder, _mma(builder, "m16n8k8", "f16", a[2:], b[1:], first))
+
+        builder.ret(_by_architecture(builder, whole, in_halves))
+    return function
+
+
 def mma(builder: Any, a: Sequence[Any], b: Sequence[Any], c: Sequence[Any], is_bfloat: bool) -> list[Any]:
-    """One warp's a[16, 16] @ b[16, 8] + c[16, 8] on the tensor cores (sm_80 and up).
+    """One warp's a[16, 16] @ b[16, 8] + c[16, 8] on the tensor cores; for bfloat16, from sm_80.
 
     `a` is four registers of two elements, `b` two, and `c` and the result four float32 values.
     """
-    name = "bf16" if is_bfloat else "f16"
-    text = (
-        f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 "
-        "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
-    )
-    return emit(builder, text, [_F32] * 4, [*a, *b, *c], pure=False)
+    if is_bfloat:
+        return _mma(builder, "m16n8k16", "bf16", a, b, c)
+    sums = builder.call(_float16_mma(builder.module), [*a, *b, *c])
+    return [builder.extract_value(sums, index) for index in range(4)]
+
+
+def round_to_tf32(builder: Any, value: Any) -> Any:
+    """The bits of a float32, rounded to 10 bits of mantissa. Left to itself, mma would cut the rest off."""
+    return emit(builder, "cvt.rna.tf32.f32 $0, $1;", [I32], [builder.bitcast(value, _F32)])
+
+
+def mma_tf32(builder: Any, a: Sequence[Any], b: Sequence[Any], c: Sequence[Any]) -> list[Any]:
+    """One warp's a[16, 8] @ b[8, 8] + c[16, 8], from sm_80. A register of `a` or `b` holds one element."""
+    return _mma(builder, "m16n8k8", "tf32", a, b, c)

@@ -48,12 +48,16 @@ CHUNKS_PER_LINE = 8
 
 @dataclasses.dataclass(frozen=True)
 class SharedTile:
-    """A matrix in shared memory, for a `SharedStorage`. It is row-major; `.T` is the same memory, seen transposed."""
+    """A matrix in shared memory, for a `SharedStorage`. It is row-major; `.T` is the same memory, seen transposed.
+
+    Rows lie an odd multiple of `skew` bytes apart, which puts the rows of a column in different banks.
+    """
 
     rows: int
     columns: int
     dtype: Any
     is_transposed: bool = dataclasses.field(default=False, kw_only=True)
+    skew: int = dataclasses.field(default=VECTOR_BYTES, kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", as_dtype(self.dtype))
@@ -61,10 +65,12 @@ class SharedTile:
             raise ValueError(f"rows and columns: got {self.rows!r} and {self.columns!r}, wanted positive integers")
         if (length := self._stored[1]) * self.dtype.itemsize % VECTOR_BYTES:
             raise ValueError(f"columns: got {length} of {self.dtype}, wanted a multiple of {VECTOR_BYTES} bytes")
+        if type(self.skew) is not int or self.skew not in (16, 32):
+            raise ValueError(f"skew: got {self.skew!r}, wanted 16 or 32")
 
     @property
     def T(self) -> SharedTile:
-        return SharedTile(self.columns, self.rows, self.dtype, is_transposed=not self.is_transposed)
+        return SharedTile(self.columns, self.rows, self.dtype, is_transposed=not self.is_transposed, skew=self.skew)
 
     @property
     def _stored(self) -> tuple[int, int]:
@@ -72,8 +78,8 @@ class SharedTile:
 
     @property
     def _pitch(self) -> int:
-        """The bytes between rows: an odd number of chunks, which puts eight rows of a column in different banks."""
-        return self._stored[1] * self.dtype.itemsize | VECTOR_BYTES
+        """The bytes between rows."""
+        return (blocks_for(self._stored[1] * self.dtype.itemsize, self.skew) | 1) * self.skew
 
     @property
     def nbytes(self) -> int:

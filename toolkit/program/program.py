@@ -66,6 +66,7 @@ class Step:
     reason: str = ""
     origin: Any = field(default=None, repr=False)
     """The `Op`, or the reshard's step and its cause."""
+    allow_tf32: bool = False
 
     @property
     def transfer(self) -> tuple[Any, int, Any]:

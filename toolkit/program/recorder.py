@@ -14,6 +14,7 @@ from toolkit.core import recording
 from toolkit.core.apply import execute
 from toolkit.core.exchange import take_exchange
 from toolkit.core.planning import Plan
+from toolkit.core.precision import EXACT
 from toolkit.core.reshard import take_step
 from toolkit.core.tape import Node, phase, setting
 from toolkit.core.tensor import Tensor, Version
@@ -142,6 +143,7 @@ class Recorder:
             flops=flops,
             flops_per_device=-(-flops // _ways_split([*plan.placed.inputs, *plan.placed.outputs])),
             origin=op,
+            allow_tf32=plan.precision != EXACT,
         )
 
     def reshard(self, step: reshard_plans.Step, cause: Cause, source: Tensor, moved: Tensor) -> None:

@@ -30,6 +30,14 @@ from toolkit.ops.attention.cuda_scores import QUAD, Problem, Tiling
 _TENSOR_CORES = {64: ((32, 32), (16, 64), 64), 128: ((16, 64), (16, 16), 128), 256: ((16, 16), (16, 16), 128)}
 # sm_90 has more uniform instructions, which leaves registers for larger tiles unless a mask or dropout takes them.
 _PLAIN_ON_SM_90 = _TENSOR_CORES | {64: ((32, 64), (32, 32), 64), 128: ((32, 32), (16, 32), 128)}
+# sm_75 has 64 KB. These leave room for two blocks where four warps can, so that one multiplies while the other copies.
+_ON_SM_75 = _TENSOR_CORES | {64: ((32, 16), (16, 16), 64), 128: ((16, 32), (16, 16), 128)}
+_TF32 = {
+    32: ((32, 32), (16, 32), 32),
+    64: ((32, 32), (16, 32), 64),
+    128: ((16, 16), (16, 16), 128),
+    256: ((16, 16), (16, 16), 128),
+}
 _FLOAT32 = {
     32: ((16, 32), (16, 32), 32),
     64: ((16, 32), (16, 16), 64),
@@ -52,13 +60,22 @@ def shared_memory_budget(target: Target) -> int:
     return min(target.limits.shared_bytes_per_block, MAX_SHARED_BYTES)
 
 
-def choose_tiling(dtype: np.dtype, size: int, target: Target, is_backward: bool, is_plain: bool) -> tuple[Tiling, int]:
+def _table(dtype: np.dtype, target: Target, on_tensor_cores: bool, is_plain: bool) -> dict[int, Any]:
+    if not on_tensor_cores:
+        return _FLOAT64 if dtype.itemsize == 8 else _FLOAT32
+    if dtype.itemsize == 4:
+        return _TF32
+    if target.compute_capability < (8, 0):
+        return _ON_SM_75
+    return _PLAIN_ON_SM_90 if is_plain and target.compute_capability == (9, 0) else _TENSOR_CORES
+
+
+def choose_tiling(
+    dtype: np.dtype, size: int, target: Target, is_backward: bool, is_plain: bool, allow_tf32: bool = False
+) -> tuple[Tiling, int]:
     """The largest tiling that fits the card, and its bytes of shared memory."""
-    on_tensor_cores = has_tensor_cores(dtype, target.compute_capability)
-    if on_tensor_cores:
-        table, min_step = _PLAIN_ON_SM_90 if is_plain and target.compute_capability == (9, 0) else _TENSOR_CORES, 16
-    else:
-        table, min_step = _FLOAT64 if dtype.itemsize == 8 else _FLOAT32, 8
+    on_tensor_cores = has_tensor_cores(dtype, target.compute_capability, allow_tf32)
+    table, min_step = _table(dtype, target, on_tensor_cores, is_plain), 16 if on_tensor_cores else 8
     compiled_size = max(1 << (size - 1).bit_length(), min(table))
     forward_rows, backward_rows, columns = table[compiled_size]
     warp_rows, max_step = backward_rows if is_backward else forward_rows
@@ -133,8 +150,8 @@ def as_slots(packed: Any) -> Any:
 def _launcher(ctx: Any, call: _Call, out: Any, is_backward: bool) -> Callable[..., None]:
     """A function that starts a kernel with a block for each tile of `length` rows in each of `heads` heads."""
     is_plain = call.mask is None and call.key is None and call.limits is None
-    tiling, _ = choose_tiling(out.dtype, call.size, ctx.target, is_backward, is_plain)
-    on_tensor_cores = has_tensor_cores(out.dtype, ctx.compute_capability)
+    tiling, _ = choose_tiling(out.dtype, call.size, ctx.target, is_backward, is_plain, ctx.allow_tf32)
+    on_tensor_cores = has_tensor_cores(out.dtype, ctx.compute_capability, ctx.allow_tf32)
 
     def launch(make_kernel: Any, make_storage: Any, heads: int, length: int, *args: Any) -> None:
         parts = blocks_for(call.size, tiling.columns) if make_kernel is key_value_kernel else 1
@@ -149,9 +166,11 @@ def _launcher(ctx: Any, call: _Call, out: Any, is_backward: bool) -> Callable[..
 
 def _decode(ctx: Any, call: _Call, out: Any, stats: Any) -> None:
     (batch, _, heads, value_size), problem = out.shape, call.problem
-    tiling, _ = choose_tiling(out.dtype, call.size, ctx.target, is_backward=False, is_plain=False)
+    tiling, _ = choose_tiling(
+        out.dtype, call.size, ctx.target, is_backward=False, is_plain=False, allow_tf32=ctx.allow_tf32
+    )
     tiling = tiling._replace(warps=1, warp_rows=min(tiling.warp_rows, 16))
-    on_tensor_cores = has_tensor_cores(out.dtype, ctx.compute_capability)
+    on_tensor_cores = has_tensor_cores(out.dtype, ctx.compute_capability, ctx.allow_tf32)
     smem = forward_storage(tiling, out.dtype, on_tensor_cores)
     blocks = batch * heads // problem.group * blocks_for(problem.group, tiling.warp_rows)
     longest = min(problem.keys, call.limits.window) if call.limits else problem.keys

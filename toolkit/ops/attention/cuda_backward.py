@@ -42,6 +42,7 @@ from toolkit.kernel import (
 )
 from toolkit.ops.attention.cuda_scores import (
     QUAD,
+    TF32_GROWTH,
     Corner,
     Tiling,
     draw_kept,
@@ -137,7 +138,7 @@ def query_storage(tiling: Tiling, dtype: np.dtype, on_tensor_cores: bool) -> Sha
 def query_kernel(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool) -> Any:
     SIZE, WARPS, WARP_QUERIES, KEYS_PER_STEP, _ = tiling
     BLOCK, QUERIES = WARPS * WARP_SIZE, WARPS * WARP_QUERIES
-    multiply_add = mma if on_tensor_cores else mma_simt
+    multiply_add, GROWTH = (mma, TF32_GROWTH) if on_tensor_cores else (mma_simt, 1)
 
     @cuda.jit(lineinfo=True, launch_bounds=(BLOCK, 2))
     def attention_query_grad(q, k, v, mask, random_key, limits, out_grad, terms, q_grad, given):
@@ -173,7 +174,7 @@ def query_kernel(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool) -> 
                 multiply_add(scores, warp_queries, keys.T)
             if may_hide(mask, problem, limits, first_query, QUERIES, corner.key, KEYS_PER_STEP):
                 cuda.syncthreads()
-                zero_non_finite(keys, None, BLOCK)
+                zero_non_finite(keys, None, BLOCK, GROWTH)
             if is_seen:
                 kept = draw_kept(scores, random_key, problem, corner, False)
                 make_scores(scores, mask, problem, limits, corner, False)

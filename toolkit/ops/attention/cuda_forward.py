@@ -32,6 +32,7 @@ from toolkit.kernel import (
 )
 from toolkit.ops.attention.cuda_scores import (
     PATCH,
+    TF32_GROWTH,
     Corner,
     Tiling,
     draw_kept,
@@ -103,7 +104,7 @@ def forward_storage(tiling: Tiling, dtype: np.dtype, on_tensor_cores: bool) -> S
 def forward_kernel(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool) -> Any:
     SIZE, WARPS, WARP_QUERIES, KEYS_PER_STEP, _ = tiling
     BLOCK, QUERIES, LANE_ROWS = WARPS * WARP_SIZE, WARPS * WARP_QUERIES, WARP_QUERIES // PATCH
-    multiply_add = mma if on_tensor_cores else mma_simt
+    multiply_add, GROWTH = (mma, TF32_GROWTH) if on_tensor_cores else (mma_simt, 1)
 
     @cuda.jit(lineinfo=True, launch_bounds=(BLOCK, 2))
     def attention_forward(q, k, v, mask, random_key, limits, out, stats, given):
@@ -138,7 +139,7 @@ def forward_kernel(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool) -
             corner = Corner(batch, head, first_query + warp_row, step * KEYS_PER_STEP)
             keys, values = smem.ring[step]
             if may_hide(mask, problem, limits, first_query, QUERIES, corner.key, KEYS_PER_STEP):
-                zero_non_finite(values, keys, BLOCK)
+                zero_non_finite(values, keys, BLOCK, GROWTH)
             if warp_first - KEYS_PER_STEP < corner.key < warp_end:
                 scores = fragment(WARP_QUERIES, KEYS_PER_STEP, q)
                 kept = draw_kept(scores, random_key, problem, corner, False)

@@ -43,6 +43,8 @@ PATCH, QUAD = 8, 4
 """A fragment is made of 8x8 patches, and four lanes share each row of one."""
 SCANNED = 4
 """The elements that a thread checks at a time for infinities and NaNs."""
+TF32_GROWTH = 1 + 2**-11
+"""The most that rounding to TF32 can enlarge a number. It takes the largest floats to infinity."""
 
 
 class Problem(NamedTuple):
@@ -184,18 +186,19 @@ def may_hide(mask, problem, limits, first_query, queries, first_key, keys):
 
 
 @device_function
-def zero_non_finite(tile, keys, threads):
+def zero_non_finite(tile, keys, threads, growth=1):
     """The block replaces infinities and NaNs in a tile that is about to be weighted, since 0 * NaN is not 0.
 
     A tile of values passes each one on to its `keys` as a NaN, which then reaches just the queries that see it.
+    A number that overflows when multiplied by `growth` counts as infinite.
     """
-    zero = cast_like(tile, 0)
+    zero, factor = cast_like(tile, 0), cast_like(tile, growth)
     for turn in rolled((tile.rows * tile.columns // SCANNED + threads - 1) // threads):
         row, part = divmod32(turn * threads + cuda.threadIdx.x, tile.columns // SCANNED)
         run = tile.subtile(row, part * SCANNED, 1, SCANNED).row(0)
-        if row < tile.rows and vector_sum(load_vector(run, 0, SCANNED) * zero) != zero:
+        if row < tile.rows and vector_sum(load_vector(run, 0, SCANNED) * factor * zero) != zero:
             for column in rolled(SCANNED):
-                if load(run, column) * zero != zero:
+                if load(run, column) * factor * zero != zero:
                     store(run, column, zero)
                     if keys is not None:
                         store(keys.subtile(row, part * SCANNED, 1, SCANNED).row(0), column, math.nan)

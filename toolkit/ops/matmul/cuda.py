@@ -292,7 +292,7 @@ def gemm(
         return finish_separately(ctx, epilogue, a, b, out)
     depth = a.shape[1 if transpose_a else 2]
     transposes = bool(transpose_a), bool(transpose_b)
-    tiling = tiling or choose_tiling(a.dtype, ctx.target, out.shape, depth)
+    tiling = tiling or choose_tiling(a.dtype, ctx.target, out.shape, depth, ctx.allow_tf32, out.dtype)
     tiles, splits = count_blocks(tiling, ctx.target, out.shape, depth)
     steps_per_split = max(1, blocks_for(depth, splits * tiling.depth))
     splits = max(1, blocks_for(depth, steps_per_split * tiling.depth))
@@ -310,7 +310,7 @@ def gemm(
         merging = partials, ctx.device.arrivals, ctx.empty((0 if sums is None else splits * sums.size,), compute)
 
     smem = shared_storage(tiling, transposes, a.dtype, target.dtype)
-    on_tensor_cores = has_tensor_cores(a.dtype, ctx.compute_capability)
+    on_tensor_cores = has_tensor_cores(a.dtype, ctx.compute_capability, ctx.allow_tf32)
     ctx.launch(
         matmul_kernel(smem, tiling, transposes, on_tensor_cores, out.dtype, formula, epilogue.summed),
         (tiles, splits),

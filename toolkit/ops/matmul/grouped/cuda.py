@@ -132,9 +132,10 @@ def forward(
 ) -> None:
     layout, out = layout_of(ctx, x, counts, "weights", weights.shape[0]), _as_rows(out)
     (rows, columns), matrices, transposes = out.shape, max(layout.matrices, 1), (False, bool(attrs.get("transpose")))
-    tiling = tiling or choose_tiling(x.dtype, ctx.target, (matrices, blocks_for(rows, matrices), columns), 0)
+    shape = matrices, blocks_for(rows, matrices), columns
+    tiling = tiling or choose_tiling(x.dtype, ctx.target, shape, 0, ctx.allow_tf32)
     smem = shared_storage(tiling, transposes, x.dtype, x.dtype)
-    kernel = forward_kernel(smem, tiling, transposes, has_tensor_cores(x.dtype, ctx.compute_capability))
+    kernel = forward_kernel(smem, tiling, transposes, has_tensor_cores(x.dtype, ctx.compute_capability, ctx.allow_tf32))
     blocks = (rows // tiling.rows + layout.segments) * blocks_for(columns, tiling.columns)
     inputs = pad_rows(ctx, _as_rows(x)), pad_rows(ctx, weights), ctx.empty((0, 0), x.dtype) if bias is None else bias
     args = (*inputs, out, _starts(ctx, counts, layout), layout)
@@ -149,9 +150,10 @@ def weights_backward(
         return ctx.fill(out, 0)
     layout = layout_of(ctx, x, counts, "weights_grad", matrices)
     sums = out if batch == 1 else ctx.empty((batch * matrices, rows, columns), compute_dtype(x.dtype))
-    tiling, transposes = tiling or choose_tiling(x.dtype, ctx.target, sums.shape, 0), (True, False)
+    tiling = tiling or choose_tiling(x.dtype, ctx.target, sums.shape, 0, ctx.allow_tf32, sums.dtype)
+    transposes = True, False
     smem = shared_storage(tiling, transposes, x.dtype, sums.dtype)
-    kernel = weights_kernel(smem, tiling, transposes, has_tensor_cores(x.dtype, ctx.compute_capability))
+    kernel = weights_kernel(smem, tiling, transposes, has_tensor_cores(x.dtype, ctx.compute_capability, ctx.allow_tf32))
     blocks = batch * matrices * blocks_for(rows, tiling.rows) * blocks_for(columns, tiling.columns)
     args = (pad_rows(ctx, _as_rows(x)), pad_rows(ctx, _as_rows(out_grad)), sums, _starts(ctx, counts, layout), layout)
     ctx.launch(kernel, blocks, BLOCK_THREADS, *args, shared_bytes=smem.nbytes)
