@@ -30,6 +30,7 @@ else:
         )
         from toolkit.kernel.loops import rolled, unrolled
         from toolkit.kernel.memory import VECTOR_BYTES, copy_vector, load, load_master, load_vector, store, vector_width
+        from toolkit.kernel.prefetching import prefetch
         from toolkit.kernel.ptx import inline_ptx
         from toolkit.kernel.random import dropout_mask, dropout_threshold, philox
         from toolkit.kernel.reductions import block_max, block_sum, quad_max, quad_sum, warp_max, warp_sum
@@ -105,6 +106,7 @@ __all__ = [
     "mul_rn",
     "pad_rows",
     "philox",
+    "prefetch",
     "quad_max",
     "quad_sum",
     "report_error",

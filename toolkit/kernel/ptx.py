@@ -1,7 +1,7 @@
 """Inline PTX: `inline_ptx` for kernels, and on LLVM values, the instructions that this package needs and Numba lacks.
 
 Numba caches a device function by argument types and not by architecture, so an instruction that older cards lack sits
-behind `_by_architecture`, which NVVM resolves when it emits PTX.
+behind `by_architecture`, which NVVM resolves when it emits PTX.
 """
 
 import itertools
@@ -73,7 +73,7 @@ def inline_ptx(text: str, signature: Any, *, pure: bool = True) -> Any:
     return builtin(inline_ptx)
 
 
-def _by_architecture(builder: Any, from_sm_80: Callable[[], Any], before: Callable[[], Any]) -> Any:
+def by_architecture(builder: Any, from_sm_80: Callable[[], Any], before: Callable[[], Any]) -> Any:
     """Emit both forms of an operation; only the one for the target card reaches the PTX."""
     module = builder.module
     name = module.globals.get("cuda_architecture_query")
@@ -88,7 +88,7 @@ def _by_architecture(builder: Any, from_sm_80: Callable[[], Any], before: Callab
         for branch, generate in zip(branches, (from_sm_80, before), strict=True):
             with branch:
                 outcomes.append((generate(), builder.block))
-    if isinstance(outcomes[0][0].type, ir.VoidType):
+    if outcomes[0][0] is None or isinstance(outcomes[0][0].type, ir.VoidType):
         return None
     merged = builder.phi(outcomes[0][0].type)
     for value, block in outcomes:
@@ -122,7 +122,7 @@ def narrow_half(builder: Any, value: Any, is_bfloat: bool) -> Any:
     """A float32 rounded to the nearest even float16 or bfloat16, as an i16. NaN stays NaN."""
     if not is_bfloat:
         return _narrow_before_sm_80(builder, value, is_bfloat)
-    return _by_architecture(
+    return by_architecture(
         builder,
         lambda: emit(builder, "cvt.rn.bf16.f32 $0, $1;", [I16], [value], pure=False),
         lambda: _round_to_bfloat(builder, value),
@@ -138,7 +138,18 @@ def narrow_pair(builder: Any, low: Any, high: Any, is_bfloat: bool) -> Any:
 
     # Not pure, so that the optimiser cannot lift it out of its architecture's branch.
     text = f"cvt.rn.{'bf16x2' if is_bfloat else 'f16x2'}.f32 $0, $1, $2;"
-    return _by_architecture(builder, lambda: emit(builder, text, [I32], [high, low], pure=False), one_at_a_time)
+    return by_architecture(builder, lambda: emit(builder, text, [I32], [high, low], pure=False), one_at_a_time)
+
+
+def load_chunk(builder: Any, global_address: Any, wanted: Any) -> list[Any]:
+    """16 bytes as four words, or zeros unless `wanted`. With no branch, a run of these is in flight together."""
+    zeros = "".join(f"mov.b32 ${index}, 0; " for index in range(4))
+    text = f"{{ .reg .pred p; setp.ne.b32 p, $5, 0; {zeros}@p ld.global.v4.b32 {{$0, $1, $2, $3}}, [$4]; }}"
+    return emit(builder, text, [I32] * 4, [global_address, builder.zext(wanted, I32)], pure=False)
+
+
+def store_chunk(builder: Any, shared_address: Any, words: Sequence[Any]) -> Any:
+    return emit(builder, "st.shared.v4.b32 [$0], {$1, $2, $3, $4};", [], [shared_address, *words], pure=False)
 
 
 def cp_async(builder: Any, shared_address: Any, global_address: Any, wanted: Any) -> None:
@@ -152,18 +163,14 @@ def cp_async(builder: Any, shared_address: Any, global_address: Any, wanted: Any
         return emit(builder, "cp.async.cg.shared.global [$0], [$1], 16, $2;", [], operands, pure=False)
 
     def at_once() -> Any:
-        chunk = ir.VectorType(I32, 4)
-        value = cgutils.alloca_once_value(builder, chunk(None))
-        with builder.if_then(wanted):
-            builder.store(builder.load(builder.inttoptr(global_address, chunk.as_pointer(GLOBAL)), align=16), value)
-        return builder.store(builder.load(value), builder.inttoptr(shared_address, chunk.as_pointer(SHARED)), align=16)
+        return store_chunk(builder, shared_address, load_chunk(builder, global_address, wanted))
 
-    _by_architecture(builder, in_background, at_once)
+    by_architecture(builder, in_background, at_once)
 
 
 def from_sm_80(builder: Any, text: str) -> None:
     """An instruction that older cards can do without."""
-    _by_architecture(builder, lambda: emit(builder, text, [], [], pure=False), lambda: None)
+    by_architecture(builder, lambda: emit(builder, text, [], [], pure=False), lambda: None)
 
 
 def ldmatrix(builder: Any, address: Any, transpose: bool) -> list[Any]:
@@ -203,7 +210,7 @@ def _float16_mma(module: Any) -> Any:
             first = _mma(builder, "m16n8k8", "f16", a[:2], b[:1], c)
             return cgutils.pack_struct(builder, _mma(builder, "m16n8k8", "f16", a[2:], b[1:], first))
 
-        builder.ret(_by_architecture(builder, whole, in_halves))
+        builder.ret(by_architecture(builder, whole, in_halves))
     return function
 
 

@@ -360,7 +360,7 @@ def global_tile(array, start=None, rows=None, columns=None, row_stride=None):
     return result, emit
 
 
-def _check_copy(shared: Any, other: Any, threads: Any) -> tuple[SharedTileType, int]:
+def check_copy(shared: Any, other: Any, threads: Any) -> tuple[SharedTileType, int]:
     """Returns the shared tile as it lies in memory, and the number of threads."""
     if not isinstance(shared, SharedTileType) or not isinstance(other, GlobalTileType):
         raise TypeError(f"got {shared} and {other}, wanted a tile of a SharedStorage and a global_tile")
@@ -380,7 +380,7 @@ def load_async(target, source, threads):
 
     The source's rows start on 16-byte boundaries and hold a multiple of 16 bytes; see `pad_rows`.
     """
-    tile, count = _check_copy(target, source, threads)
+    tile, count = check_copy(target, source, threads)
     width = VECTOR_BYTES // tile.itemsize
     across = math.gcd(tile.columns // width, CHUNKS_PER_LINE)  # threads side by side in a row
     down = count // across
@@ -444,7 +444,7 @@ def cp_async_wait(pending):
 @builtin
 def store_tile(target, source, threads):
     """The block copies a shared tile to the corner of a global one, as far as the target's edges."""
-    tile, count = _check_copy(source, target, threads)
+    tile, count = check_copy(source, target, threads)
     if not target.is_mutable:
         raise TypeError(f"target: got {target}, wanted one that can be written")
 

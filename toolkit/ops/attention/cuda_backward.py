@@ -33,6 +33,7 @@ from toolkit.kernel import (
     load_vector,
     mma,
     mma_simt,
+    prefetch,
     quad_sum,
     rolled,
     store,
@@ -54,6 +55,7 @@ from toolkit.ops.attention.cuda_scores import (
     locate_block,
     make_scores,
     may_hide,
+    prefetch_keys,
     query_range,
     shifted,
     staging_tile,
@@ -164,8 +166,7 @@ def query_kernel(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool) -> 
         for turn in rolled(end_step - first_step):
             step = first_step + turn
             smem.ring.wait()
-            if step + 1 < end_step:
-                load_keys(smem.ring, k, v, problem, batch, kv_head, step + 1, BLOCK)
+            copies = prefetch_keys(smem.ring, k, v, problem, batch, kv_head, step + 1, end_step, BLOCK)
             corner = Corner(batch, head, first_query + warp_row, step * KEYS_PER_STEP)
             keys, values = smem.ring[step]
             scores = fragment(WARP_QUERIES, KEYS_PER_STEP, q)
@@ -184,6 +185,7 @@ def query_kernel(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool) -> 
                     zero_hidden(grads, scores)
                 softmax_backward(scores, grads, kept, warp_terms, problem, False)
                 multiply_add(query_grads, grads, keys, smem.staging)
+            copies.finish()
 
         query_grads *= problem.scale
         write_rows(head_of(q_grad, batch, head, first_query), smem.queries, query_grads, BLOCK)
@@ -192,13 +194,16 @@ def query_kernel(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool) -> 
 
 
 @device_function
-def load_queries(ring, step, q, out_grad, terms, problem, corner, threads):
-    """Start copying the queries at `corner`, with their gradients and terms, into a step's stage."""
-    queries, out_grads, terms_tile = ring[step]
-    load_async(queries, head_of(q, corner.batch, corner.head, corner.query), threads)
-    load_async(out_grads, head_of(out_grad, corner.batch, corner.head, corner.query), threads)
-    load_async(terms_tile, terms_of(terms, problem, corner.batch, corner.head, corner.query), threads)
+def prefetch_queries(ring, step, steps, q, out_grad, terms, problem, corner, threads):
+    """Start copying the queries at `corner`, with their gradients and terms, into a step's stage, if there is one."""
+    sources = (
+        head_of(q, corner.batch, corner.head, corner.query),
+        head_of(out_grad, corner.batch, corner.head, corner.query),
+        terms_of(terms, problem, corner.batch, corner.head, corner.query),
+    )
+    copies = prefetch(ring[step], sources, threads, step < steps)
     ring.commit()
+    return copies
 
 
 @device_function
@@ -251,13 +256,12 @@ def key_value_kernel(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool)
         if steps > 0:
             load_async(smem.keys, head_of(k, batch, problem.key_slot + kv_head, first_key), BLOCK)
             load_async(smem.values, head_of(v, batch, problem.value_slot + kv_head, first_key), BLOCK)
-            load_queries(smem.ring, 0, q, out_grad, terms, problem, ahead, BLOCK)
+            prefetch_queries(smem.ring, 0, steps, q, out_grad, terms, problem, ahead, BLOCK).finish()
         for step in rolled(steps):
             smem.ring.wait()
             corner = ahead
             ahead = next_corner(corner, first_query, end_query, QUERIES_PER_STEP)
-            if step + 1 < steps:
-                load_queries(smem.ring, step + 1, q, out_grad, terms, problem, ahead, BLOCK)
+            copies = prefetch_queries(smem.ring, step + 1, steps, q, out_grad, terms, problem, ahead, BLOCK)
             is_in_range = limits is None or warp_first - QUERIES_PER_STEP < corner.query < warp_end
             if is_in_range and corner.key < keys_seen(problem, corner.query, QUERIES_PER_STEP):
                 queries, out_grads, terms_tile = smem.ring[step]
@@ -272,6 +276,7 @@ def key_value_kernel(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool)
                 softmax_backward(scores, grads, kept, terms_tile, problem, True)
                 multiply_add(value_grads, scores, out_grads.subtile(0, column, QUERIES_PER_STEP, COLUMNS), smem.staging)
                 multiply_add(key_grads, grads, queries.subtile(0, column, QUERIES_PER_STEP, COLUMNS), smem.staging)
+            copies.finish()
 
         key_grads *= problem.scale
         value_grads *= problem.keep_scale

@@ -43,6 +43,7 @@ from toolkit.ops.attention.cuda_scores import (
     locate_block,
     make_scores,
     may_hide,
+    prefetch_keys,
     shifted,
     staging_tile,
     step_range,
@@ -134,8 +135,7 @@ def forward_kernel(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool) -
         for turn in rolled(end_step - first_step):
             step = first_step + turn
             smem.ring.wait()
-            if step + 1 < end_step:
-                load_keys(smem.ring, k, v, problem, batch, kv_head, step + 1, BLOCK)
+            copies = prefetch_keys(smem.ring, k, v, problem, batch, kv_head, step + 1, end_step, BLOCK)
             corner = Corner(batch, head, first_query + warp_row, step * KEYS_PER_STEP)
             keys, values = smem.ring[step]
             if may_hide(mask, problem, limits, first_query, QUERIES, corner.key, KEYS_PER_STEP):
@@ -147,6 +147,7 @@ def forward_kernel(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool) -
                 make_scores(scores, mask, problem, limits, corner, False)
                 online_softmax(scores, kept, row_max, row_sum, acc)
                 multiply_add(acc, scores, values, smem.staging)
+            copies.finish()
 
         finish_rows(acc, row_max, row_sum, stats, problem, batch, head, first_query + warp_row)
         write_rows(head_of(out, batch, head, first_query), smem.queries, acc, BLOCK)

@@ -29,6 +29,7 @@ from toolkit.kernel import (
     load_async,
     load_vector,
     mul_rn,
+    prefetch,
     rolled,
     store,
     store_fragment,
@@ -113,6 +114,19 @@ def load_keys(ring, k, v, problem, batch, kv_head, step, threads):
     load_async(keys, head_of(k, batch, problem.key_slot + kv_head, step * keys.rows), threads)
     load_async(values, head_of(v, batch, problem.value_slot + kv_head, step * keys.rows), threads)
     ring.commit()
+
+
+@device_function
+def prefetch_keys(ring, k, v, problem, batch, kv_head, step, end_step, threads):
+    """The same for a later step, if there is one. The caller finishes the copies after this step's products."""
+    first = step * ring[step][0].rows
+    sources = (
+        head_of(k, batch, problem.key_slot + kv_head, first),
+        head_of(v, batch, problem.value_slot + kv_head, first),
+    )
+    copies = prefetch(ring[step], sources, threads, step < end_step)
+    ring.commit()
+    return copies
 
 
 def staging_tile(tiling: Tiling, dtype: np.dtype, on_tensor_cores: bool) -> SharedTile | None:

@@ -27,6 +27,7 @@ from toolkit.kernel import (
     mma,
     mma_simt,
     pad_rows,
+    prefetch,
     rolled,
     store,
     store_fragment,
@@ -177,14 +178,16 @@ def pipeline(smem: SharedStorage, tiling: Tiling, on_tensor_cores: bool, summed:
 
         for step in rolled(steps):
             smem.ring.wait()
-            if step + STAGES - 1 < steps:
-                load_step(a_rows, b_columns, step + STAGES - 1)
+            ahead = step + STAGES - 1
+            sources = a_rows.at(0, ahead * DEPTH), b_columns.at(ahead * DEPTH, 0)
+            copies = prefetch(smem.ring[ahead], sources, BLOCK_THREADS, ahead < steps)
             smem.ring.commit()
             a_tile, b_tile = smem.ring[step]
             warp_a = a_tile.subtile(warp_row, 0, acc.rows, DEPTH)
             multiply_add(acc, warp_a, b_tile.subtile(0, warp_column, DEPTH, acc.columns))
             if sums is not None and has_sums:
                 add_to_sums(sums, a_tile, b_tile)
+            copies.finish()
 
     @device_function
     def write_tile(target, acc):
