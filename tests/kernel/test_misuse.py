@@ -53,6 +53,8 @@ MISTAKES = {
     "K.fragment(16, 16, x)[2, 0]": "which has shape (2, 4)",
     "K.mma(K.fragment(16, 16, x), smem.half, smem.half)": "wanted shapes [m, n] += [m, k] @ [k, n]",
     "K.mma(K.fragment(16, 16, smem.wide), smem.wide, smem.wide)": "wanted float16, bfloat16 or float32; mma_simt takes",
+    "K.prefetch(smem.full, K.global_tile(x), 32, True)": "wanted a tuple of shared tiles and as many global tiles",
+    "K.prefetch((smem.full,), (K.global_tile(x),), 32, 1.5)": "wanted at least one tile and a boolean",
     "K.mma(K.fragment(16, 32, x), smem.full, smem.half)": "wanted tiles of one dtype",
     "K.mma_simt(K.fragment(16, 16, x), K.fragment(16, 16, x), smem.full)": "staging: got none",
     "K.store_fragment(smem.full, K.fragment(16, 32, x))": "has room for Fragment(16 x 32 float32)",

@@ -78,7 +78,40 @@ def test_a_tile_of_any_size_is_filled_with_zeros_past_the_edges(rows, columns, t
         np.testing.assert_array_equal(out.astype(float), expected)
 
 
-@pytest.mark.parametrize(("mma", "dtype"), [(K.mma, tk.bfloat16), (K.mma_simt, tk.float64)], ids=["mma", "simt"])
+@pytest.mark.parametrize("capability", [(7, 5), (8, 0)], ids=str)
+def test_prefetched_tiles_arrive_only_if_wanted(capability):
+    """On sm_75 the first two wait in registers, with a ragged and a swizzled share; the last is too large for that."""
+    first, second, third = (K.SharedTile(*shape, tk.float16) for shape in [(5, 24), (32, 32), (40, 64)])
+    smem = K.SharedStorage(first=first, second=second.T, third=third)
+
+    @cuda.jit
+    def kernel(x, outs, row, column, wanted):
+        tiles, whole = (smem.first, smem.second, smem.third), K.global_tile(x)
+        K.prefetch(tiles, (whole, whole.T, whole), 64, True).finish()
+        K.cp_async_commit()
+        K.cp_async_wait(0)
+        cuda.syncthreads()
+        part = whole.at(row, column)
+        K.prefetch(tiles, (part, part.T, part), 64, wanted != 0).finish()
+        K.cp_async_commit()
+        K.cp_async_wait(0)
+        cuda.syncthreads()
+        K.store_tile(K.global_tile(outs[0]), smem.first, 64)
+        K.store_tile(K.global_tile(outs[1]).T, smem.second, 64)
+        K.store_tile(K.global_tile(outs[2]), smem.third, 64)
+
+    x = integers(70, 104, dtype=tk.float16, low=1, high=999)
+    for row, column, wanted in (3, 8, 1), (67, 96, 1), (80, 0, 1), (3, 8, 0):
+        outs = tuple(np.full((tile.rows, tile.columns), -1, np.float16) for tile in (first, second, third))
+        launch(kernel, 1, 64, x, outs, row, column, wanted, shared_bytes=smem.nbytes, compute_capability=capability)
+        for out in outs:
+            expected = np.pad(x, (0, 200))[row * wanted :, column * wanted :]
+            np.testing.assert_array_equal(out, expected[: out.shape[0], : out.shape[1]])
+
+
+@pytest.mark.parametrize(
+    ("mma", "dtype"), [(K.mma, tk.bfloat16), (K.mma, tk.float32), (K.mma_simt, tk.float64)], ids=["mma", "tf32", "simt"]
+)
 def test_a_fragment_is_where_it_says_and_can_be_multiplied_again(mma, dtype):
     tile = K.SharedTile(48, 16, dtype)
     smem = K.SharedStorage(a=tile.T, b=tile, c=tile.T, staging=K.SharedTile(16, 16, tk.float64))

@@ -14,8 +14,8 @@ checked = set()
 
 
 def check_kernel(launch, may_spill):
-    # sm_75's tensor cores take only float16, so launchers give it the register-tiled kernels for other dtypes.
-    for architecture in ARCHITECTURES[bool(re.search(r"mma\.sync\S*\.(bf16|tf32)", launch.ptx)) :]:
+    # sm_75's tensor cores take other dtypes and tiles, so launchers never give it a later card's kernel.
+    for architecture in ARCHITECTURES[bool(re.search(r"mma\.sync\S*(k16|tf32)", launch.ptx)) :]:
         ptx = compile_kernel(launch.kernel, launch.argtypes, architecture)
         assembly = assemble(ptx, architecture)
         if HUGE_ANGLE_SCALE in ptx:  # NVIDIA's sine reduces a huge angle in local memory and in float64

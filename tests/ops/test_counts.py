@@ -11,6 +11,7 @@ import pytest
 from scipy import special
 
 import toolkit as tk
+from tests.ops.machine_code import machine_code
 from tests.support import leaves, normal, values_and_gradients
 from toolkit.devices import device_problem
 
@@ -48,20 +49,15 @@ def test_adamw_traffic(dtype):
 
 
 @pytest.mark.parametrize("card", ["emulator:sm_80", "emulator:sm_90"])
-def test_the_machine_code_uses_tensor_cores(card, tmp_path):
-    from cuda.pathfinder import find_nvidia_binary_utility
-
-    if not (disassembler := find_nvidia_binary_utility("nvdisasm")):
-        pytest.skip("needs nvdisasm: pip install nvidia-cuda-nvdisasm")
+def test_the_machine_code_uses_tensor_cores(card):
     with tk.emulator.profile() as profile:
         values_and_gradients(tk.ops.attention, leaves([normal(1, 64, 1, 64, dtype=tk.float16)] * 3, card))
         values_and_gradients(tk.ops.matmul, leaves([normal(64, 64, dtype=tk.float16)] * 2, card))
     products = [launch for launch in profile.launches if launch.name in ("matmul", *ATTENTION_KERNELS)]
     assert len(products) == 6
     for launch in products:
-        (tmp_path / "kernel.cubin").write_bytes(launch.assembly.cubin)
-        code = subprocess.run([disassembler, "-c", tmp_path / "kernel.cubin"], check=True, capture_output=True).stdout
-        assert b"HMMA" in code and b"LDGSTS" in code, launch.name  # mma.sync and cp.async
+        code = machine_code(launch)
+        assert "HMMA" in code and "LDGSTS" in code, launch.name  # mma.sync and cp.async
 
 
 def test_the_benchmarks_notice_small_elements_that_are_wrong():

@@ -36,6 +36,30 @@ def test_a_price_by_hand():
     assert "Estimated time on custom: 3.2 s (4 ms computing, 3.2 s communicating)" in repr(cost)
 
 
+@pytest.mark.parametrize(
+    ("hardware", "dtype", "precision", "rate"),
+    [
+        ("t4", tk.float16, "highest", 65e12),
+        ("t4", tk.bfloat16, "highest", 8.1e12),
+        ("t4", tk.float32, "high", 8.1e12),
+        ("a100", tk.bfloat16, "highest", 312e12),
+        ("a100", tk.float32, "highest", 19.5e12),
+        ("a100", tk.float32, "high", 156e12),
+        ("h100", tk.float32, "high", 494e12),
+        ("a100", tk.float64, "high", 19.5e12),
+    ],
+    ids=str,
+)
+def test_a_product_is_priced_at_the_rate_of_the_instructions_that_it_gets(hardware, dtype, precision, rate):
+    a = tk.zeros(8192, 8192, dtype=dtype, device="meta")
+    tk.set_float32_matmul_precision(precision)
+    try:
+        cost = tk.price(lambda a: a @ a, a, hardware=hardware)
+    finally:
+        tk.set_float32_matmul_precision("highest")
+    assert cost.estimated_seconds == pytest.approx(2 * 8192**3 / (0.6 * rate))
+
+
 def test_an_axis_that_spans_nodes_uses_the_network():
     x = tk.shard(np.zeros(100, np.float32), tk.Mesh({"outer": 2, "inner": 4}), [Partial(), Replicate()], "meta")
     assert tk.price(x.reshard, [Replicate()] * 2, hardware=ROUND).estimated_seconds == pytest.approx(1 + 400 / 50)

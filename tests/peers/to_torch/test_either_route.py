@@ -377,3 +377,19 @@ def test_the_examples_in_the_docs_run(tmp_path):
     assert "assert" in code
     (script := tmp_path / "examples.py").write_text(code, "utf-8")
     exec(compile(code, script, "exec"), {"__name__": "examples"})
+
+
+@pytest.mark.slow
+def test_a_change_of_float32_precision_reaches_the_next_call(torch, convert):
+    if problem := device_problem("emulator"):
+        pytest.skip(problem)
+    product, tie = convert(tk.ops.matmul, device="emulator"), torch.eye(8) * (1 + 2**-11)
+    try:
+        for precision, other, wanted in [("high", "highest", 1 + 2**-10), ("highest", "high", 1 + 2**-11)] * 2:
+            tk.set_float32_matmul_precision(precision)
+            out = product(x := tie.clone().requires_grad_(), torch.eye(8))
+            tk.set_float32_matmul_precision(other)
+            out.backward(tie)
+            assert (out[0, 0].item(), x.grad[0, 0].item()) == (wanted, wanted)
+    finally:
+        tk.set_float32_matmul_precision("highest")

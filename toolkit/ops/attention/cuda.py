@@ -31,7 +31,8 @@ _TENSOR_CORES = {64: ((32, 32), (16, 64), 64), 128: ((16, 64), (16, 16), 128), 2
 # sm_90 has more uniform instructions, which leaves registers for larger tiles unless a mask or dropout takes them.
 _PLAIN_ON_SM_90 = _TENSOR_CORES | {64: ((32, 64), (32, 32), 64), 128: ((32, 32), (16, 32), 128)}
 # sm_75 has 64 KB. These leave room for two blocks where four warps can, so that one multiplies while the other copies.
-_ON_SM_75 = _TENSOR_CORES | {64: ((32, 16), (16, 16), 64), 128: ((16, 32), (16, 16), 128)}
+_ON_SM_75 = {64: ((32, 16), (16, 16), 64), 128: ((16, 32), (16, 16), 64), 256: ((16, 16), (16, 16), 64)}
+_PLAIN_ON_SM_75 = _ON_SM_75 | {128: ((16, 32), (16, 16), 128)}
 _TF32 = {
     32: ((32, 32), (16, 32), 32),
     64: ((32, 32), (16, 32), 64),
@@ -66,7 +67,7 @@ def _table(dtype: np.dtype, target: Target, on_tensor_cores: bool, is_plain: boo
     if dtype.itemsize == 4:
         return _TF32
     if target.compute_capability < (8, 0):
-        return _ON_SM_75
+        return _PLAIN_ON_SM_75 if is_plain else _ON_SM_75
     return _PLAIN_ON_SM_90 if is_plain and target.compute_capability == (9, 0) else _TENSOR_CORES
 
 

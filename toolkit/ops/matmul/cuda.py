@@ -39,14 +39,19 @@ from toolkit.kernel import (
 )
 from toolkit.ops.matmul.cuda_epilogue import finish_separately, formula_arrays, row_summer, tile_writer
 from toolkit.ops.matmul.epilogue import Epilogue
-from toolkit.ops.matmul.tilings import Tiling, choose_tiling, count_blocks, fragment_layout, shared_storage
+from toolkit.ops.matmul.tilings import (
+    MAX_MERGED_SPLITS,
+    Tiling,
+    choose_tiling,
+    count_blocks,
+    fragment_layout,
+    shared_storage,
+)
 from toolkit.ops.reduce.cuda_last_block import is_last_block
 
 WARPS = 4
 BLOCK_THREADS = WARPS * WARP_SIZE
 TILE_ROWS_PER_GROUP = 8
-MAX_MERGED_SPLITS = 8
-"""One block adds up a tile's splits in turn. More are left to a launch of their own, which has more threads."""
 
 
 @device_function

@@ -12,6 +12,8 @@ from toolkit.jit.target import Target
 from toolkit.kernel import Ring, SharedStorage, SharedTile, blocks_for, has_tensor_cores
 
 MIN_SPLIT_DEPTH = 512
+MAX_MERGED_SPLITS = 8
+"""One block adds up a tile's splits in turn. More are left to a launch of their own, which has more threads."""
 
 
 class Tiling(NamedTuple):
@@ -83,7 +85,7 @@ def choose_tiling(
     large, small = _large_and_small(dtype, target, allow_tf32)
     tiles, splits = count_blocks(large, target, shape, depth)
     if target.compute_capability < (8, 0) and has_tensor_cores(dtype, target.compute_capability):
-        written = compute_dtype(dtype) if splits > 1 else out_dtype or dtype
+        written = compute_dtype(dtype) if splits > MAX_MERGED_SPLITS else out_dtype or dtype
         if not _fits_twice(large, target, dtype, written):  # nothing but another block hides a synchronous copy
             return small
     return large if min(shape[1:]) > small.rows and tiles * splits >= target.multiprocessors else small

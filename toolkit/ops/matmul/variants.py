@@ -32,7 +32,7 @@ def retiled(launcher: Callable[..., None]) -> Iterator[Variant]:
 def _suits(tiling: Tiling, ctx: Context, operand: Any, *others: Any, **attrs: Any) -> bool:
     dtype = operand.dtype
     if tiling in FLOAT32_TILINGS:
-        is_meant = dtype == float32
+        is_meant = dtype == float32 and not has_tensor_cores(dtype, ctx.compute_capability, ctx.allow_tf32)
     else:
         is_meant = dtype.itemsize == 2 and has_tensor_cores(dtype, ctx.compute_capability)
     ring_bytes = tiling.stages * (tiling.rows + tiling.columns) * tiling.depth * dtype.itemsize
