@@ -106,6 +106,7 @@ class FakeGpu:
         self.count, self.attributes = count, CARDS[architecture]
         self.capability = tuple(self.attributes[f"COMPUTE_CAPABILITY_{part}"] for part in ("MAJOR", "MINOR"))
         self.free_bytes = 1 << 34
+        self.defers_faults = self.has_fault = False  # as on a GPU: a launch succeeds, and all later work fails
         self.blocks, self.owners, self._starts = {}, {}, []  # by address; pinned host memory has the owner None
         self.streams, self.graphs, self.executables, self.events = {}, {}, {}, {}
         self.assembled, self.modules, self.functions = {}, {}, {}
@@ -233,6 +234,7 @@ class FakeGpu:
 
     def _stream(self, handle):
         require(int(handle) in self.streams, "INVALID_HANDLE")
+        require(not self.has_fault, "ILLEGAL_ADDRESS")
         stream = self.streams[int(handle)]
         require(self.current == stream.gpu, "INVALID_HANDLE")
         return stream
@@ -419,7 +421,12 @@ class FakeGpu:
         self.launches.append(launch)
         module = launch.module
         args = [self._argument(module, value) for value in launch.parameters]
-        tk.emulator.run(module.program, launch.grid, launch.block, args, launch.shared_bytes, module.capability)
+        try:
+            tk.emulator.run(module.program, launch.grid, launch.block, args, launch.shared_bytes, module.capability)
+        except tk.emulator.KernelError:
+            if not self.defers_faults:
+                raise
+            self.has_fault = True
 
     def _argument(self, module, value):
         """A live address becomes the rest of its allocation. Through any other, the emulator refuses an access."""

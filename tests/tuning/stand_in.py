@@ -7,7 +7,7 @@ from tests.devices.fake_gpu import fake_gpu
 from toolkit.tuning import peer
 
 block = fake_gpu(1, os.environ.get("STAND_IN_CARD", "sm_80"))
-block.__enter__()
+block.__enter__().defers_faults = True
 if os.environ.get("STAND_IN_PEER"):
     peer.DEVICE = "cpu"
 else:

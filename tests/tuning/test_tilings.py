@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import toolkit as tk
+from tests.ops.test_attention import check as check_attention
 from tests.ops.test_matmul import check_product
 from tests.support import assert_matches_reference, normal
 from toolkit.ops.matmul.variants import FLOAT32_TILINGS, TENSOR_CORE_TILINGS
@@ -54,3 +55,27 @@ def test_grouped_matmul(tiling, dtype):
         )
     assert sorted(ran.values()) == [1, 2]
     assert_no_spills(profile)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("card", "size", "forward"), [("sm_90a", 128, "64x32"), ("sm_80", 56, "64x64")])
+def test_attention(card, size, forward):
+    with tk.tuning.use(attention=forward, attention_grad="64x32"), tk.emulator.profile(sanitize=True) as profile:
+        check_attention(f"emulator:{card}", (1, 140, 150, 2, 1, size), tk.float16, None, "last", 0.0)
+    assert profile.kernels["attention_forward"].launches[0].grid[0] == 2 * 3
+    assert_no_spills(profile)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "options"),
+    [
+        (256, tk.float16, {}),
+        (64, tk.float32, {}),
+        (64, tk.float16, {"window": 4}),
+        (64, tk.float16, {"dropout_rate": 0.5}),
+    ],
+)
+def test_what_attentions_tilings_leave_to_the_default(size, dtype, options):
+    q = tk.tensor(np.zeros((1, 8, 1, size), dtype), device="emulator")
+    with pytest.raises(ValueError, match="does not support this call"), tk.tuning.use(attention="64x32"):
+        tk.ops.attention(q, q, q, **options)

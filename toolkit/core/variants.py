@@ -153,7 +153,7 @@ class Variants:
                 return variant
         for variant in choices.unproven:
             if device not in _advised and variant.supports(ctx, *arrays, **attrs):
-                self._advise(device)
+                self._advise(device, ctx.op.is_users)
         return self._load(self.default.name)
 
     def _find_choices(self, device: Any) -> _Choices:
@@ -165,10 +165,10 @@ class Variants:
             return _Choices({}, [], list(map(self._load, guarded)))
         return _Choices({kind: list(map(self._load, names)) for kind, names in found.items()}, [], [])
 
-    def _advise(self, device: Any) -> None:
+    def _advise(self, device: Any, is_users: bool) -> None:
         _advised.add(device)
         if sys.stderr and not (place_on_machine() or (0,))[0]:
-            argument = "" if self.module.startswith("toolkit.") else f" --module {self.module}"
+            argument = f" --module {self.module}" if is_users else ""
             print(
                 f"{self.name} has kernels for the {device.card} that stay unused until they pass a test on it: "
                 f"run `python -m toolkit tune{argument}`.",

@@ -82,7 +82,7 @@ def _declaring_modules(names: Sequence[str]) -> list[str]:
                 f"{family.name} is declared in a script or a notebook, which the tuner's child process cannot import; "
                 "move it to a module, or name the families to tune"
             )
-    return [family.module for family in wanted if not family.module.startswith("toolkit.")]
+    return [family.module for family in wanted]
 
 
 def _check_writable(folder: Path) -> None:

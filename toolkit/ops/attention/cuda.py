@@ -148,10 +148,10 @@ def as_slots(packed: Any) -> Any:
     return packed.reshape(batch, length, three * heads, size)
 
 
-def _launcher(ctx: Any, call: _Call, out: Any, is_backward: bool) -> Callable[..., None]:
+def _launcher(ctx: Any, call: _Call, out: Any, is_backward: bool, given: Tiling | None) -> Callable[..., None]:
     """A function that starts a kernel with a block for each tile of `length` rows in each of `heads` heads."""
     is_plain = call.mask is None and call.key is None and call.limits is None
-    tiling, _ = choose_tiling(out.dtype, call.size, ctx.target, is_backward, is_plain, ctx.allow_tf32)
+    tiling = given or choose_tiling(out.dtype, call.size, ctx.target, is_backward, is_plain, ctx.allow_tf32)[0]
     on_tensor_cores = has_tensor_cores(out.dtype, ctx.compute_capability, ctx.allow_tf32)
 
     def launch(make_kernel: Any, make_storage: Any, heads: int, length: int, *args: Any) -> None:
@@ -182,26 +182,26 @@ def _decode(ctx: Any, call: _Call, out: Any, stats: Any) -> None:
     ctx.launch(merge_splits, blocks_for(out.size), THREADS, out, stats, partials)
 
 
-def varlen_forward(ctx: Any, *arrays: Any, **attrs: Any) -> None:
+def varlen_forward(ctx: Any, *arrays: Any, tiling: Tiling | None = None, **attrs: Any) -> None:
     *inputs, out, stats, lse = arrays
     call = _describe(ctx, inputs, out, **attrs)
     if attrs.get("split_keys"):
         _decode(ctx, call, out, stats)
     else:
-        launch = _launcher(ctx, call, out, is_backward=False)
+        launch = _launcher(ctx, call, out, is_backward=False, given=tiling)
         launch(forward_kernel, forward_storage, call.problem.heads, call.problem.queries, out, stats)
     if lse is not None:
         ctx.launch(log_sum_exp, blocks_for(lse.size), THREADS, lse, stats)
 
 
-def varlen_backward(ctx: Any, *arrays: Any, **attrs: Any) -> None:
+def varlen_backward(ctx: Any, *arrays: Any, tiling: Tiling | None = None, **attrs: Any) -> None:
     *inputs, out, stats, out_grad, lse_grad, q_grad, k_grad, v_grad = arrays
     if out.shape[2] == 0:
         for grad in q_grad, k_grad, v_grad:
             ctx.fill(grad, 0)
         return
     call, size = _describe(ctx, inputs, out, **attrs), out.shape[-1]
-    launch, problem = _launcher(ctx, call, out, is_backward=True), call.problem
+    launch, problem = _launcher(ctx, call, out, is_backward=True, given=tiling), call.problem
     terms = ctx.empty((*stats.shape[:-1], TERMS), stats.dtype)
     row_terms = terms_kernel(vector_width(size, out.dtype))
     ctx.launch(row_terms, blocks_for(out.size // size * QUAD), THREADS, out, out_grad, stats, lse_grad, terms)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -33,16 +33,24 @@ def _with_segments(q: Any, k: Any, v: Any, segment_ids: Any) -> Any:
     return attention(q, k, v, causal=True, segment_ids=segment_ids)
 
 
-def _tests(dtype: np.dtype, size: int) -> Iterator[Sample]:
-    """With gradients, for the forward family too: that is how its `stats` are checked."""
-    test = functools.partial(Sample, dtype=dtype, is_timed=False, backward=True)
+def _for_values_alone(function: Callable[..., Any], q: Any, k: Any, *others: Any) -> Any:
+    """The gradient of v checks a forward variant's `stats`. Those of q and k would magnify its output's last place."""
+    return function(q.detach(), k.detach(), *others)
+
+
+def _tests(dtype: np.dtype, size: int, backward: bool) -> Iterator[Sample]:
+    def test(name: str, function: Callable[..., Any], inputs: list[Any]) -> Sample:
+        function = function if backward else functools.partial(_for_values_alone, function)
+        return Sample(name, function, inputs, dtype, is_timed=False, backward=True)
+
     prefix = f"{dtype} size {size}"
     for batch, queries, keys, heads, kv_heads, options in RAGGED:
         inputs = [(batch, queries, heads, size), *[(batch, keys, kv_heads, size)] * 2]
         name = f"{prefix}, {batch} x {queries} x {keys}, {heads}/{kv_heads} heads, {options}"
         yield test(name, functools.partial(attention, **options), inputs)
     qkv, places = [(1, 270, 2, size)] * 3, np.arange(270)
-    yield test(f"{prefix}, packed", functools.partial(packed_attention, causal=True), [(2, 270, 3, 2, size)])
+    packed = functools.partial(packed_attention, causal=True)
+    yield Sample(f"{prefix}, packed", packed, [(2, 270, 3, 2, size)], dtype, is_timed=False, backward=backward)
     yield test(f"{prefix}, narrower heads", attention, [(1, 270, 2, size - 24)] * 2 + [(1, 270, 2, size - 8)])
     yield test(f"{prefix}, a mask", attention, [*qkv, places[:, None] % 7 != places % 5])
     yield test(f"{prefix}, segments", _with_segments, [*qkv, places[None] // 100])
@@ -55,7 +63,7 @@ def _peer(causal: bool, torch: Any, *qkv: Any) -> Any:
 
 def _samples(backward: bool) -> Iterator[Sample]:
     for dtype, size in itertools.product(DTYPES, SIZES):
-        yield from _tests(dtype, size)
+        yield from _tests(dtype, size, backward)
     for dtype, size, causal, (batch, length, heads) in itertools.product(DTYPES, SIZES, (False, True), TIMED):
         yield Sample(
             f"{batch} x {length}, {heads} heads",
