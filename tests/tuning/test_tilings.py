@@ -1,5 +1,7 @@
 """The other tilings of the portable kernels: each is right at ragged sizes, fits its card, and spills nothing."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,9 @@ import toolkit as tk
 from tests.ops.test_attention import check as check_attention
 from tests.ops.test_matmul import check_product
 from tests.support import assert_matches_reference, normal
-from toolkit.ops.matmul.variants import FLOAT32_TILINGS, TENSOR_CORE_TILINGS
+from toolkit.devices import get_device
+from toolkit.ops.matmul.tilings import shared_storage
+from toolkit.ops.matmul.variants import FLOAT32_TILINGS, SM_75_TILINGS, TENSOR_CORE_TILINGS, gemm
 
 FORMS = [(False, False), (False, True), (True, False)]
 TILINGS = [(each, tk.float16) for each in TENSOR_CORE_TILINGS] + [(each, tk.float32) for each in FLOAT32_TILINGS]
@@ -38,6 +42,21 @@ def test_matmul(card, transposes, tiling, dtype):
     with tk.tuning.use(matmul=name_of(tiling)), tk.emulator.profile(sanitize=True) as profile:
         check_product(f"emulator:{card}", (2, 200, 328, 136), dtype, transposes)
     assert_no_spills(profile)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tiling", "transposes"), list(zip(SM_75_TILINGS, FORMS[1:], strict=True)), ids=str)
+def test_matmul_on_sm_75(tiling, transposes):
+    test_matmul("sm_75", transposes, tiling, tk.float16)
+
+
+@pytest.mark.parametrize("card", ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_120"])
+def test_each_fits_the_cards_that_it_is_offered_on(card):
+    target, everything = get_device(f"emulator:{card}").target, TILINGS + [(each, tk.float16) for each in SM_75_TILINGS]
+    offered = [(tiling, dtype) for tiling, dtype in everything if gemm.variants[name_of(tiling)].runs_on(target)]
+    assert len(offered) >= 2
+    for (tiling, dtype), transposes in itertools.product(offered, itertools.product([False, True], repeat=2)):
+        assert shared_storage(tiling, transposes, dtype, tk.float32).nbytes <= target.limits.shared_bytes_per_block
 
 
 @pytest.mark.slow

@@ -9,11 +9,13 @@ from typing import Any
 from toolkit.core.context import Context
 from toolkit.core.variants import Variant, Variants
 from toolkit.dtypes import float32
+from toolkit.jit.target import Target
 from toolkit.kernel import blocks_for, has_tensor_cores
 from toolkit.ops.matmul import cuda
 from toolkit.ops.matmul.tilings import Tiling
 
 TENSOR_CORE_TILINGS = Tiling(128, 128, 32, 4), Tiling(128, 64, 64, 3), Tiling(64, 128, 64, 3)
+SM_75_TILINGS = Tiling(64, 128, 32, 2), Tiling(128, 64, 64, 2)
 FLOAT32_TILINGS = (Tiling(64, 64, 32, 3),)
 
 THIN = 64
@@ -24,19 +26,21 @@ MANY_TILES = 256  # of 128 x 128: about two for each multiprocessor
 
 def retiled(launcher: Callable[..., None]) -> Iterator[Variant]:
     """A portable launcher with one tiling for every size. Its first array has the operands' dtype."""
-    for tiling in (*TENSOR_CORE_TILINGS, *FLOAT32_TILINGS):
-        name = "{}x{}x{}/{}".format(*tiling)
-        yield Variant(name, functools.partial(launcher, tiling=tiling), functools.partial(_suits, tiling))
+    for tiling in (*TENSOR_CORE_TILINGS, *SM_75_TILINGS, *FLOAT32_TILINGS):
+        bound = functools.partial(launcher, tiling=tiling), functools.partial(_suits, tiling)
+        yield Variant("{}x{}x{}/{}".format(*tiling), *bound, runs_on=functools.partial(_is_for, tiling))
+
+
+def _is_for(tiling: Tiling, target: Target) -> bool:
+    """Where copies are synchronous, a third stage buys nothing."""
+    return (tiling in SM_75_TILINGS) == (target.compute_capability < (8, 0))
 
 
 def _suits(tiling: Tiling, ctx: Context, operand: Any, *others: Any, **attrs: Any) -> bool:
-    dtype = operand.dtype
+    on_tensor_cores = has_tensor_cores(operand.dtype, ctx.compute_capability, ctx.allow_tf32)
     if tiling in FLOAT32_TILINGS:
-        is_meant = dtype == float32 and not has_tensor_cores(dtype, ctx.compute_capability, ctx.allow_tf32)
-    else:
-        is_meant = dtype.itemsize == 2 and has_tensor_cores(dtype, ctx.compute_capability)
-    ring_bytes = tiling.stages * (tiling.rows + tiling.columns) * tiling.depth * dtype.itemsize
-    return is_meant and max(ring_bytes, 4 * tiling.rows * tiling.columns) <= ctx.target.limits.shared_bytes_per_block
+        return operand.dtype == float32 and not on_tensor_cores
+    return operand.dtype.itemsize == 2 and on_tensor_cores
 
 
 def _size_class(shape: tuple[int, ...], depth: int) -> str:
