@@ -100,6 +100,7 @@ class Event(IntEnum):
     BLOCK_ENDS = 2
     LANES_MEET = 3  # at a barrier of either kind
     BARRIER_OPENS = 4
+    BEFORE_OP = 5  # one that `is_observed`
 
 
 class Absence(IntEnum):

@@ -3,7 +3,7 @@
 The clock goes up at each barrier of either kind, and each access is stamped with it.
 """
 
-from toolkit.emulator.layout import ALL_LANES, COPY_GROUPS, LANES, MAX_WARPS
+from toolkit.emulator.layout import ALL_LANES, COPY_GROUPS, LANES
 from toolkit.emulator.runtime.primitives import Op, Sanitizer, Warp, load32, lowest_lane, native
 
 LANE_SHIFT = 5
@@ -71,29 +71,3 @@ def note_wait(sanitizer: Sanitizer, warp: Warp, lanes: int, groups_left: int) ->
         while lanes >> lane & 1 and sanitizer.awaited[thread] < sanitizer.committed[thread] - groups_left:
             sanitizer.awaited[thread] += 1
             sanitizer.awaited_clock[thread, sanitizer.awaited[thread] % COPY_GROUPS] = sanitizer.clock
-
-
-@native
-def known(sanitizer: Sanitizer, thread: int, entry: int) -> int:
-    """An entry of the thread's vector clock: its warp's, unless the lane has learnt more apart from the others."""
-    warp, column = thread >> LANE_SHIFT, sanitizer.clocks + 4 * entry
-    value = load32(column + warp * sanitizer.clock_bytes)
-    if sanitizer.apart[warp] >> (thread & (LANES - 1)) & 1:
-        return max(value, load32(column + (MAX_WARPS + thread) * sanitizer.clock_bytes))
-    return value
-
-
-@native
-def is_ordered(sanitizer: Sanitizer, clock: int, earlier: int, thread: int) -> bool:
-    """Whether something that thread `earlier` did at `clock` precedes `thread` now."""
-    warp = earlier >> LANE_SHIFT
-    if clock < sanitizer.barrier_clock or earlier == thread:
-        return True
-    # A warp that has fenced since the last barrier takes part in a lock or a flag, which is trusted.
-    if max(sanitizer.fenced[warp], sanitizer.fenced[thread >> LANE_SHIFT]) >= sanitizer.barrier_clock:
-        return True
-    if sanitizer.clocks and known(sanitizer, thread, earlier) > clock - sanitizer.block_clock:
-        return True
-    if thread >> LANE_SHIFT != warp:
-        return False
-    return sanitizer.warp_met[warp] > clock or sanitizer.lanes_met[thread, earlier & (LANES - 1)] > clock

@@ -4,9 +4,9 @@ Blocks run one after another here, and so do the warps of a block between two ba
 as the kernel's smallest store, so a write always covers it. Two writes of the same value are not a race.
 """
 
-from toolkit.emulator.layout import COPY_GROUPS, LANES, Access, Space, Status
+from toolkit.emulator.layout import COPY_GROUPS, LANES, MAX_WARPS, Access, Space, Status
 from toolkit.emulator.runtime.addressing import bytes_read, lane_address, region_of
-from toolkit.emulator.runtime.ordering import LANE_SHIFT, is_ordered
+from toolkit.emulator.runtime.ordering import LANE_SHIFT
 from toolkit.emulator.runtime.primitives import (
     SPARE,
     STAGING,
@@ -27,6 +27,32 @@ from toolkit.emulator.runtime.primitives import (
     store8,
     store32,
 )
+
+
+@native
+def known(sanitizer: Sanitizer, thread: int, entry: int) -> int:
+    """An entry of the thread's vector clock: its warp's, unless the lane has learnt more apart from the others."""
+    warp, column = thread >> LANE_SHIFT, sanitizer.clocks + 4 * entry
+    value = load32(column + warp * sanitizer.clock_bytes)
+    if sanitizer.apart[warp] >> (thread & (LANES - 1)) & 1:
+        return max(value, load32(column + (MAX_WARPS + thread) * sanitizer.clock_bytes))
+    return value
+
+
+@native
+def is_ordered(sanitizer: Sanitizer, clock: int, earlier: int, thread: int) -> bool:
+    """Whether something that thread `earlier` did at `clock` precedes `thread` now."""
+    warp = earlier >> LANE_SHIFT
+    if clock < sanitizer.barrier_clock or earlier == thread:
+        return True
+    # A warp that has fenced since the last barrier takes part in a lock or a flag, which is trusted.
+    if max(sanitizer.fenced[warp], sanitizer.fenced[thread >> LANE_SHIFT]) >= sanitizer.barrier_clock:
+        return True
+    if sanitizer.clocks and known(sanitizer, thread, earlier) > clock - sanitizer.block_clock:
+        return True
+    if thread >> LANE_SHIFT != warp:
+        return False
+    return sanitizer.warp_met[warp] > clock or sanitizer.lanes_met[thread, earlier & (LANES - 1)] > clock
 
 
 @native

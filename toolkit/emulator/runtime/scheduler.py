@@ -126,19 +126,10 @@ def lowest_pc(warp: Warp, lanes: int) -> int:
 
 
 @native
-def tell_hopper(machine: Machine, event: int) -> Status:
+def tell_hopper(machine: Machine, warp: Warp, pc: int, detail: int, event: int) -> Status:
     if not machine.hopper:
         return Status.OK
-    return call_hopper(machine.run_hopper, machine, warp_of(machine, 0), op_at(machine.ops, 0), 0, 0, event)
-
-
-@native
-def observe(machine: Machine, warp: Warp, pc: int, detail: int, event: int) -> Status:
-    """Tell Hopper's sanitizer, if this launch has it."""
-    if not (machine.hopper and machine.sanitizer):
-        return Status.OK
-    function = sanitizer_at(machine.sanitizer, 0).observe
-    return call_hopper(function, machine, warp, op_at(machine.ops, pc), pc, detail, event)
+    return call_hopper(machine.run_hopper, machine, warp, op_at(machine.ops, pc), pc, detail, event)
 
 
 @native
@@ -158,7 +149,7 @@ def start_block(machine: Machine) -> None:
     machine.fuel -= machine.warp_count * machine.op_count
     if machine.sanitizer:
         note_new_block(sanitizer_at(machine.sanitizer, 0), thread_count(machine))
-    tell_hopper(machine, Event.BLOCK_STARTS.value)
+    tell_hopper(machine, warp_of(machine, 0), 0, 0, Event.BLOCK_STARTS.value)
 
 
 @native
@@ -187,7 +178,7 @@ def access_memory(machine: Machine, warp: Warp, op: Op, pc: int, lanes: int) -> 
 @native
 def open_barrier(machine: Machine, barrier: int) -> None:
     machine.arrivals[barrier] = machine.idle_rounds = 0
-    observe(machine, warp_of(machine, 0), 0, barrier, Event.BARRIER_OPENS.value)
+    tell_hopper(machine, warp_of(machine, 0), 0, barrier, Event.BARRIER_OPENS.value)
     for index in range(machine.warp_count):
         if warp_of(machine, index).barrier == barrier:
             warp_of(machine, index).at_barrier = 0
@@ -202,7 +193,7 @@ def arrive_at_barrier(machine: Machine, warp: Warp, op: Op, pc: int, lanes: int)
     if op.kind == Kind.BARRIER:
         warp.barrier = barrier
         warp.at_barrier |= lanes
-    status = observe(machine, warp, pc, lanes, Event.LANES_MEET.value)
+    status = tell_hopper(machine, warp, pc, lanes, Event.LANES_MEET.value)
     if op.is_named and machine.expected[barrier]:
         if machine.arrivals[barrier] >= machine.expected[barrier]:
             open_barrier(machine, barrier)
@@ -235,7 +226,7 @@ def control(machine: Machine, warp: Warp, op: Op, pc: int, lanes: int) -> Status
         sanitizer = sanitizer_at(machine.sanitizer, 0)
         if op.kind == Kind.WARP_BARRIER:
             note_warp_barrier(sanitizer, warp, op, lanes)
-            observe(machine, warp, pc, lanes, Event.LANES_MEET.value)
+            tell_hopper(machine, warp, pc, lanes, Event.LANES_MEET.value)
         elif op.kind == Kind.COMMIT_COPIES:
             note_commit(sanitizer, warp, lanes)
         else:
@@ -258,7 +249,7 @@ def sanitize_op(machine: Machine, warp: Warp, op: Op, pc: int, lanes: int, activ
     sanitizer = sanitizer_at(machine.sanitizer, 0)
     if op.fences and active:
         note_fence(sanitizer, warp)
-    if op.is_observed and active and observe(machine, warp, pc, active, Event.OP.value) != Status.OK:
+    if op.is_observed and active and tell_hopper(machine, warp, pc, active, Event.BEFORE_OP.value) != Status.OK:
         return Status.HOPPER_FAULT
     if op.members != NONE or machine.has_marks:
         return call_check_lanes(sanitizer.check_lanes, machine, warp, op, pc, lanes, active)
@@ -315,7 +306,7 @@ def run_lanes(machine: Machine, warp: Warp, lanes: int, pc: int, next_parked: in
             if machine.fuel < 0:
                 break
         elif op.kind == Kind.HOPPER:
-            status = call_hopper(machine.run_hopper, machine, warp, op, pc - 1, active, Event.OP.value)
+            status = tell_hopper(machine, warp, pc - 1, active, Event.OP.value)
             if status == Status.WAITING or status == Status.BLOCKED:
                 pc, status = pc - (status == Status.BLOCKED), Status.OK
                 warp.resting |= lanes
@@ -383,7 +374,7 @@ def release_barriers(machine: Machine) -> Status:
         alive += lane_count(warp_of(machine, index).alive)
     if not alive:
         machine.block_is_running = 0
-        return tell_hopper(machine, Event.BLOCK_ENDS.value)
+        return tell_hopper(machine, warp_of(machine, 0), 0, 0, Event.BLOCK_ENDS.value)
     for index in range(machine.warp_count):
         warp = warp_of(machine, index)
         if warp.at_barrier:

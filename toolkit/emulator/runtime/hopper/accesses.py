@@ -38,7 +38,7 @@ from toolkit.emulator.runtime.hopper.records import (
     shared_address,
     state_of,
 )
-from toolkit.emulator.runtime.ordering import LANE_SHIFT, is_ordered, known
+from toolkit.emulator.runtime.ordering import LANE_SHIFT
 from toolkit.emulator.runtime.primitives import (
     Machine,
     Op,
@@ -50,7 +50,14 @@ from toolkit.emulator.runtime.primitives import (
     op_at,
     shadow_at,
 )
-from toolkit.emulator.runtime.sanitizer import check_blocks, check_last_write, check_threads, may_overlap
+from toolkit.emulator.runtime.sanitizer import (
+    check_blocks,
+    check_last_write,
+    check_threads,
+    is_ordered,
+    known,
+    may_overlap,
+)
 
 PENDING = 2**31  # a time that never comes; the copy's serial number is added
 NEVER_AWAITED = 2**30  # as a cp.async group

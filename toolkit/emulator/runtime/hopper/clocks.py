@@ -29,8 +29,9 @@ from toolkit.emulator.runtime.hopper.records import (
     warp_of,
     word,
 )
-from toolkit.emulator.runtime.ordering import LANE_SHIFT, is_ordered, known
+from toolkit.emulator.runtime.ordering import LANE_SHIFT
 from toolkit.emulator.runtime.primitives import Machine, Op, Sanitizer, Warp, load32, lowest_lane, native, store32
+from toolkit.emulator.runtime.sanitizer import is_ordered, known
 
 
 @native

@@ -98,7 +98,7 @@ def run(machine: Machine, warp: Warp, op: Op, pc: int, lanes: int, event: int) -
         if event == Event.BLOCK_STARTS:
             start_block(machine, hopper)
         status = notify(machine, warp, pc, lanes, event)
-        for index in range(machine.warp_count if hopper.store_count and status == Status.OK else 0):
+        for index in range(machine.warp_count if event == Event.BLOCK_ENDS and status == Status.OK else 0):
             finish_stores(machine, hopper, warp_of(machine, index), ALL_LANES, -1, 0)
         return status
     hopper.fault_pc = pc
