@@ -49,7 +49,7 @@ def python(*arguments):
 def test_our_ops_import_only_exported_names():
     imported = []
     for path in PACKAGE.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))) if path.parent != PACKAGE / "kernel" else ():
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))) if PACKAGE / "kernel" not in path.parents else ():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 imported += [(path, prefix + alias.name) for alias in node.names]

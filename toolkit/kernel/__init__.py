@@ -13,6 +13,7 @@ if _problem := _missing_compiler():
 else:
     with _interrupts.deferred():
         from toolkit.kernel import extending as _extending
+        from toolkit.kernel import sm90
         from toolkit.kernel.errors import report_error
         from toolkit.kernel.fragments import fragment, has_tensor_cores, mma, mma_simt, store_fragment
         from toolkit.kernel.indices import (
@@ -113,6 +114,7 @@ __all__ = [
     "rolled",
     "row_layout",
     "rsqrt",
+    "sm90",
     "splat",
     "store",
     "store_fragment",

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import math
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from llvmlite import ir
@@ -58,6 +58,7 @@ class SharedTile:
     dtype: Any
     is_transposed: bool = dataclasses.field(default=False, kw_only=True)
     skew: int = dataclasses.field(default=VECTOR_BYTES, kw_only=True)
+    _alignment: ClassVar[int] = VECTOR_BYTES
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", as_dtype(self.dtype))
@@ -70,7 +71,7 @@ class SharedTile:
 
     @property
     def T(self) -> SharedTile:
-        return SharedTile(self.columns, self.rows, self.dtype, is_transposed=not self.is_transposed, skew=self.skew)
+        return dataclasses.replace(self, rows=self.columns, columns=self.rows, is_transposed=not self.is_transposed)
 
     @property
     def _stored(self) -> tuple[int, int]:
@@ -96,11 +97,12 @@ class Ring:
 
     stages: int
     tiles: tuple[SharedTile, ...]
+    _alignment: ClassVar[int] = VECTOR_BYTES
 
     def __init__(self, stages: int, *tiles: SharedTile) -> None:
         if type(stages) is not int or stages < 2:
             raise ValueError(f"stages: got {stages!r}, wanted an integer of at least 2")
-        if not tiles or not all(isinstance(tile, SharedTile) for tile in tiles):
+        if not tiles or not all(type(tile) is SharedTile for tile in tiles):
             raise TypeError(f"tiles: got {tiles}, wanted one or more of SharedTile")
         vars(self).update(stages=stages, tiles=tiles)
 
@@ -129,6 +131,7 @@ class SharedStorage:
                 raise TypeError(f"{name}: got {part!r}, wanted a SharedTile, a Ring or None")
             if name in ("nbytes", "union"):
                 raise ValueError(f"{name}: wanted another name, as this is one of SharedStorage's own")
+            offset += -offset % part._alignment if part else 0
             placed.append((name, part, offset))
             offset += part.nbytes if part else 0
         vars(self).update(_parts=tuple(placed), nbytes=offset)
@@ -155,26 +158,36 @@ class SharedStorage:
 
 class _StorageType(Static):
     def attribute(self, name: str) -> Definition | None:
+        alignment = max((part._alignment for _, part, _ in self.value._parts if part), default=0)
         for own_name, part, offset in self.value._parts:
             if own_name == name:
-                return (part._type(), lambda code, _: _shared_start(code) + offset) if part else known(None)  # noqa: B023
+                return (part._type(), functools.partial(_address, offset, alignment)) if part else known(None)
         return super().attribute(name)
 
 
-def _shared_start(code: Code) -> Int:
+def _address(offset: int, alignment: int, code: Code, _: Any) -> Int:
     module = code.builder.module
     memory = module.globals.get("tile_memory")
     if memory is None:
         memory = ir.GlobalVariable(module, ir.ArrayType(I8, 0), "tile_memory", ptx.SHARED)
         memory.linkage, memory.align = "external", VECTOR_BYTES * CHUNKS_PER_LINE
-    return code.int(code.builder.ptrtoint(memory, I64))
+    memory.align = max(memory.align, alignment)
+    return code.int(code.builder.ptrtoint(memory, I64)) + offset
 
 
 def _pointer(code: Code, address: Int, space: int) -> Any:
     return code.builder.addrspacecast(code.builder.inttoptr(address.value, I8.as_pointer(space)), I8.as_pointer())
 
 
-def _dtype_name(dtype: Any) -> str:
+def shared_array(code: Code, kind: Any, address: Int, length: int) -> Any:
+    array, itemsize = code.array(None, kind), getattr(kind.dtype, "bitwidth", 8) // 8
+    array.data = code.builder.bitcast(_pointer(code, address, ptx.SHARED), array.data.type)
+    array.nitems, array.itemsize = I64(length), I64(itemsize)
+    array.shape, array.strides = (ir.ArrayType(I64, 1)([each]) for each in (length, itemsize))
+    return array._getvalue()
+
+
+def dtype_name(dtype: Any) -> str:
     return "bfloat16" if dtype == types.uint16 else str(dtype)
 
 
@@ -186,7 +199,7 @@ class SharedTileType(KernelType):
         self.itemsize: int = getattr(dtype, "bitwidth", 8) // 8
         self.row_bytes: int = self.itemsize if is_transposed else pitch
         self.column_bytes: int = pitch if is_transposed else self.itemsize
-        super().__init__(f"SharedTile({rows} x {columns} {_dtype_name(dtype)}{', transposed' * is_transposed})")
+        super().__init__(f"SharedTile({rows} x {columns} {dtype_name(dtype)}{', transposed' * is_transposed})")
 
     @property
     def key(self) -> Any:
@@ -235,12 +248,7 @@ class SharedTileType(KernelType):
         result = types.Array(self.dtype, 1, "C")
 
         def emit(code, address, at):
-            array = code.array(None, result)
-            start = _pointer(code, code.int(address) + code.int(at, index) * self.pitch, ptx.SHARED)
-            array.data = code.builder.bitcast(start, array.data.type)
-            array.nitems, array.itemsize = I64(self.columns), I64(self.itemsize)
-            array.shape, array.strides = (ir.ArrayType(I64, 1)([each]) for each in (self.columns, self.itemsize))
-            return array._getvalue()
+            return shared_array(code, result, code.int(address) + code.int(at, index) * self.pitch, self.columns)
 
         return result, emit
 
@@ -292,7 +300,7 @@ class GlobalTileType(KernelType):
         self.dtype, self.is_transposed, self.is_mutable = dtype, is_transposed, is_mutable
         self.itemsize = getattr(dtype, "bitwidth", 8) // 8
         details = ", transposed" * is_transposed + ", read-only" * (not is_mutable)
-        super().__init__(f"GlobalTile({_dtype_name(dtype)}{details})")
+        super().__init__(f"GlobalTile({dtype_name(dtype)}{details})")
 
     def fields(self, code: Code, value: Any) -> list[Int]:
         return [code.int(field) for field in cgutils.unpack_tuple(code.builder, value)]

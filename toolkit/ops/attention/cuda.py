@@ -93,7 +93,7 @@ def choose_tiling(
     )
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     """What every kernel of one call gets."""
 
     operands: list[Any]
@@ -104,7 +104,7 @@ class _Call(NamedTuple):
     size: int  # of the wider heads
 
 
-def _describe(
+def describe(
     ctx: Any,
     inputs: Sequence[Any],
     out: Any,
@@ -115,7 +115,7 @@ def _describe(
     scale: float | None = None,
     window: int | None = None,
     **others: Any,
-) -> _Call:
+) -> Call:
     """`inputs` are those of `varlen_attention`. Packed q, k and v are one array, three times."""
     q, k, v, mask, key, query_segments, key_segments, start = inputs
     is_packed, (_, queries, heads, _) = q.ndim == 5, out.shape
@@ -140,7 +140,7 @@ def _describe(
         causal_offset=offset if limits else max(-queries, min(offset, keys)),
     )
     operands = [pad_rows(ctx, as_slots(q))] * 3 if is_packed else [pad_rows(ctx, each) for each in (q, k, v)]
-    return _Call(operands, mask, key, limits, problem, max(q.shape[-1], v.shape[-1]))
+    return Call(operands, mask, key, limits, problem, max(q.shape[-1], v.shape[-1]))
 
 
 def as_slots(packed: Any) -> Any:
@@ -148,7 +148,7 @@ def as_slots(packed: Any) -> Any:
     return packed.reshape(batch, length, three * heads, size)
 
 
-def _launcher(ctx: Any, call: _Call, out: Any, is_backward: bool, given: Tiling | None) -> Callable[..., None]:
+def _launcher(ctx: Any, call: Call, out: Any, is_backward: bool, given: Tiling | None) -> Callable[..., None]:
     """A function that starts a kernel with a block for each tile of `length` rows in each of `heads` heads."""
     is_plain = call.mask is None and call.key is None and call.limits is None
     tiling = given or choose_tiling(out.dtype, call.size, ctx.target, is_backward, is_plain, ctx.allow_tf32)[0]
@@ -165,7 +165,7 @@ def _launcher(ctx: Any, call: _Call, out: Any, is_backward: bool, given: Tiling 
     return launch
 
 
-def _decode(ctx: Any, call: _Call, out: Any, stats: Any) -> None:
+def _decode(ctx: Any, call: Call, out: Any, stats: Any) -> None:
     (batch, _, heads, value_size), problem = out.shape, call.problem
     tiling, _ = choose_tiling(
         out.dtype, call.size, ctx.target, is_backward=False, is_plain=False, allow_tf32=ctx.allow_tf32
@@ -184,7 +184,7 @@ def _decode(ctx: Any, call: _Call, out: Any, stats: Any) -> None:
 
 def varlen_forward(ctx: Any, *arrays: Any, tiling: Tiling | None = None, **attrs: Any) -> None:
     *inputs, out, stats, lse = arrays
-    call = _describe(ctx, inputs, out, **attrs)
+    call = describe(ctx, inputs, out, **attrs)
     if attrs.get("split_keys"):
         _decode(ctx, call, out, stats)
     else:
@@ -194,17 +194,21 @@ def varlen_forward(ctx: Any, *arrays: Any, tiling: Tiling | None = None, **attrs
         ctx.launch(log_sum_exp, blocks_for(lse.size), THREADS, lse, stats)
 
 
+def row_terms(ctx: Any, out: Any, stats: Any, out_grad: Any, lse_grad: Any) -> Any:
+    terms, size = ctx.empty((*stats.shape[:-1], TERMS), stats.dtype), out.shape[-1]
+    kernel = terms_kernel(vector_width(size, out.dtype))
+    ctx.launch(kernel, blocks_for(out.size // size * QUAD), THREADS, out, out_grad, stats, lse_grad, terms)
+    return terms
+
+
 def varlen_backward(ctx: Any, *arrays: Any, tiling: Tiling | None = None, **attrs: Any) -> None:
     *inputs, out, stats, out_grad, lse_grad, q_grad, k_grad, v_grad = arrays
     if out.shape[2] == 0:
         for grad in q_grad, k_grad, v_grad:
             ctx.fill(grad, 0)
         return
-    call, size = _describe(ctx, inputs, out, **attrs), out.shape[-1]
+    call = describe(ctx, inputs, out, **attrs)
     launch, problem = _launcher(ctx, call, out, is_backward=True, given=tiling), call.problem
-    terms = ctx.empty((*stats.shape[:-1], TERMS), stats.dtype)
-    row_terms = terms_kernel(vector_width(size, out.dtype))
-    ctx.launch(row_terms, blocks_for(out.size // size * QUAD), THREADS, out, out_grad, stats, lse_grad, terms)
-    rows = pad_rows(ctx, out_grad), terms
+    rows = pad_rows(ctx, out_grad), row_terms(ctx, out, stats, out_grad, lse_grad)
     launch(query_kernel, query_storage, problem.heads, problem.queries, *rows, q_grad)
     launch(key_value_kernel, key_value_storage, problem.heads // problem.group, problem.keys, *rows, k_grad, v_grad)

@@ -12,7 +12,7 @@ import numpy as np
 
 from toolkit.core.context import Context
 from toolkit.core.op import Launcher
-from toolkit.core.variants import Variant, Variants
+from toolkit.core.variants import Variant, Variants, has_wgmma
 from toolkit.jit.target import Target
 from toolkit.kernel import has_tensor_cores
 from toolkit.ops.attention import cuda
@@ -22,6 +22,7 @@ from toolkit.ops.attention.cuda_scores import Tiling
 from toolkit.ops.attention.launch import narrower_launchers
 from toolkit.ops.matmul.variants import dtype_name
 
+SM90 = "toolkit.ops.attention.sm90.launch"
 SHORT = 512
 WARPS = 4
 
@@ -71,7 +72,7 @@ varlen_forward = Variants(
         Variant("portable", cuda.varlen_forward),
         _forward(16, 64),
         _forward(16, 32),
-        # Hopper: Variant("sm90", "module:varlen_forward", "module:supports", can_hang=True, runs_on=has_wgmma)
+        Variant("sm90", f"{SM90}:varlen_forward", f"{SM90}:supports", can_hang=True, runs_on=has_wgmma),
     ],
     _kind,
     samples="toolkit.ops.attention.samples:forward_samples",
@@ -81,7 +82,7 @@ varlen_backward = Variants(
     [
         Variant("portable", cuda.varlen_backward),
         _backward(16, 32),
-        # Hopper: likewise
+        Variant("sm90", f"{SM90}:varlen_backward", f"{SM90}:supports", can_hang=True, runs_on=has_wgmma),
     ],
     _kind,
     samples="toolkit.ops.attention.samples:backward_samples",

@@ -55,13 +55,13 @@ TILE_ROWS_PER_GROUP = 8
 
 
 @device_function
-def locate_tile(tile_rows, tile_columns):
-    """This block's matrix of the batch, and the row and column of its tile.
+def locate_tile(number, tile_rows, tile_columns):
+    """A tile's matrix of the batch, and its row and column.
 
-    Consecutive blocks go down a group of tile rows before they go across, so those that run together share their
+    Consecutive tiles go down a group of tile rows before they go across, so those that run together share their
     operands in the L2 cache.
     """
-    batch, tile = divmod32(cuda.blockIdx.x, tile_rows * tile_columns)
+    batch, tile = divmod32(number, tile_rows * tile_columns)
     group, index = divmod32(tile, TILE_ROWS_PER_GROUP * tile_columns)
     first = group * TILE_ROWS_PER_GROUP
     column, row = divmod32(index, min(TILE_ROWS_PER_GROUP, tile_rows - first))
@@ -228,7 +228,9 @@ def matmul_kernel(
         unless they are `merging`. `arrays` and `sums` are for the two parts of an epilogue.
         """
         _, rows, columns = out.shape
-        batch, tile_row, tile_column = locate_tile((rows + ROWS - 1) // ROWS, (columns + COLUMNS - 1) // COLUMNS)
+        batch, tile_row, tile_column = locate_tile(
+            cuda.blockIdx.x, (rows + ROWS - 1) // ROWS, (columns + COLUMNS - 1) // COLUMNS
+        )
         row, column, split = tile_row * ROWS, tile_column * COLUMNS, cuda.blockIdx.y
         start = split * steps_per_split * DEPTH
         steps = np.int32(min(steps_per_split, (depth - start + DEPTH - 1) // DEPTH))
@@ -336,5 +338,4 @@ def gemm(
     )
     if has_own_outputs:
         ctx.launch(add_splits, blocks_for(out.size), THREADS, out.reshape(-1), target.reshape(splits, -1))
-    undone = epilogue._replace(formula=None if formula else epilogue.formula, sums=None if sums else epilogue.sums)
-    finish_separately(ctx, undone, a, b, out)
+    finish_separately(ctx, epilogue.only(formula is None, sums is None), a, b, out)

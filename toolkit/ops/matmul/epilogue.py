@@ -29,6 +29,9 @@ class Epilogue(NamedTuple):
     sums: Array | None = None
     summed: int = 0
 
+    def only(self, has_formula: bool, has_sums: bool) -> Epilogue:
+        return self._replace(formula=self.formula if has_formula else None, sums=self.sums if has_sums else None)
+
 
 def on_product(op: Any, product: str, keeps_product: bool, **attrs: Any) -> tuple[Program, list[str]]:
     """The formula of an elementwise op whose input of that name is the product, and the names of its other inputs."""

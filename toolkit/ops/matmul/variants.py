@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from toolkit.core.context import Context
-from toolkit.core.variants import Variant, Variants
+from toolkit.core.variants import Variant, Variants, has_wgmma
 from toolkit.dtypes import float32
 from toolkit.jit.target import Target
 from toolkit.kernel import blocks_for, has_tensor_cores
@@ -17,6 +17,8 @@ from toolkit.ops.matmul.tilings import Tiling
 TENSOR_CORE_TILINGS = Tiling(128, 128, 32, 4), Tiling(128, 64, 64, 3), Tiling(64, 128, 64, 3)
 SM_75_TILINGS = Tiling(64, 128, 32, 2), Tiling(128, 64, 64, 2)
 FLOAT32_TILINGS = (Tiling(64, 64, 32, 3),)
+
+SM90 = "toolkit.ops.matmul.sm90.plain"
 
 THIN = 64
 SMALL_PRODUCTS = 2**30
@@ -69,7 +71,10 @@ gemm = Variants(
     [
         Variant("portable", cuda.gemm),
         *retiled(cuda.gemm),
-        # Hopper: Variant("sm90", "module:gemm", "module:supports", can_hang=True, runs_on=has_wgmma)
+        *(
+            Variant(name, f"{SM90}:{launcher}", f"{SM90}:supports", can_hang=True, runs_on=has_wgmma)
+            for name, launcher in (("sm90", "gemm"), ("sm90 128x128", "narrow_gemm"), ("sm90 128x256", "wide_gemm"))
+        ),
     ],
     _kind,
     samples="toolkit.ops.matmul.samples:samples",

@@ -106,7 +106,9 @@ def weights_kernel(smem: SharedStorage, tiling: Tiling, transposes: tuple[bool, 
     def grouped_matmul_weights_grad(x, out_grad, sums, starts, layout):
         """A block owns a tile of one matrix, x[segment].T @ out_grad[segment], and steps through the segment."""
         _, rows, columns = sums.shape
-        index, tile_row, tile_column = locate_tile((rows + ROWS - 1) // ROWS, (columns + COLUMNS - 1) // COLUMNS)
+        index, tile_row, tile_column = locate_tile(
+            cuda.blockIdx.x, (rows + ROWS - 1) // ROWS, (columns + COLUMNS - 1) // COLUMNS
+        )
         segment = segment_of_matrix(layout, index // layout.matrices, index % layout.matrices)
         first, end = load(starts, segment), load(starts, segment + 1)
         row, column, steps = tile_row * ROWS, tile_column * COLUMNS, np.int32((end - first + DEPTH - 1) // DEPTH)
@@ -117,28 +119,28 @@ def weights_kernel(smem: SharedStorage, tiling: Tiling, transposes: tuple[bool, 
     return grouped_matmul_weights_grad
 
 
-def _starts(ctx: Context, counts: Any, layout: Layout) -> Any:
+def segment_starts(ctx: Context, counts: Any, layout: Layout) -> Any:
     starts = ctx.empty((layout.segments + 1,), np.int32)
     ctx.launch(find_starts, blocks_for(starts.size), THREADS, ctx.errors, starts, counts, layout)
     return starts
 
 
-def _as_rows(array: Any) -> Any:
+def as_rows(array: Any) -> Any:
     return array.reshape(array.shape[0] * array.shape[1] * array.shape[2], array.shape[3])
 
 
 def forward(
     ctx: Context, x: Any, weights: Any, counts: Any, bias: Any, out: Any, tiling: Tiling | None = None, **attrs: Any
 ) -> None:
-    layout, out = layout_of(ctx, x, counts, "weights", weights.shape[0]), _as_rows(out)
+    layout, out = layout_of(ctx, x, counts, "weights", weights.shape[0]), as_rows(out)
     (rows, columns), matrices, transposes = out.shape, max(layout.matrices, 1), (False, bool(attrs.get("transpose")))
     shape = matrices, blocks_for(rows, matrices), columns
     tiling = tiling or choose_tiling(x.dtype, ctx.target, shape, 0, ctx.allow_tf32)
     smem = shared_storage(tiling, transposes, x.dtype, x.dtype)
     kernel = forward_kernel(smem, tiling, transposes, has_tensor_cores(x.dtype, ctx.compute_capability, ctx.allow_tf32))
     blocks = (rows // tiling.rows + layout.segments) * blocks_for(columns, tiling.columns)
-    inputs = pad_rows(ctx, _as_rows(x)), pad_rows(ctx, weights), ctx.empty((0, 0), x.dtype) if bias is None else bias
-    args = (*inputs, out, _starts(ctx, counts, layout), layout)
+    inputs = pad_rows(ctx, as_rows(x)), pad_rows(ctx, weights), ctx.empty((0, 0), x.dtype) if bias is None else bias
+    args = (*inputs, out, segment_starts(ctx, counts, layout), layout)
     ctx.launch(kernel, blocks, BLOCK_THREADS, *args, shared_bytes=smem.nbytes)
 
 
@@ -155,7 +157,13 @@ def weights_backward(
     smem = shared_storage(tiling, transposes, x.dtype, sums.dtype)
     kernel = weights_kernel(smem, tiling, transposes, has_tensor_cores(x.dtype, ctx.compute_capability, ctx.allow_tf32))
     blocks = batch * matrices * blocks_for(rows, tiling.rows) * blocks_for(columns, tiling.columns)
-    args = (pad_rows(ctx, _as_rows(x)), pad_rows(ctx, _as_rows(out_grad)), sums, _starts(ctx, counts, layout), layout)
+    args = (
+        pad_rows(ctx, as_rows(x)),
+        pad_rows(ctx, as_rows(out_grad)),
+        sums,
+        segment_starts(ctx, counts, layout),
+        layout,
+    )
     ctx.launch(kernel, blocks, BLOCK_THREADS, *args, shared_bytes=smem.nbytes)
     if batch > 1:
         ctx.launch(add_splits, blocks_for(out.size), THREADS, out.reshape(-1), sums.reshape(batch, -1))

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from toolkit.core.context import Context
-from toolkit.core.variants import Variant, Variants
+from toolkit.core.variants import Variant, Variants, has_wgmma
 from toolkit.ops.matmul.grouped import cuda
 from toolkit.ops.matmul.variants import dtype_name, retiled
 
+SM90 = "toolkit.ops.matmul.sm90.grouped"
 SHORT_GROUP = 128
 
 
@@ -30,7 +31,7 @@ forward = Variants(
     [
         Variant("portable", cuda.forward),
         *retiled(cuda.forward),
-        # Hopper: Variant("sm90", "module:forward", "module:supports", can_hang=True, runs_on=has_wgmma)
+        Variant("sm90", f"{SM90}:forward", f"{SM90}:supports", can_hang=True, runs_on=has_wgmma),
     ],
     _forward_kind,
     samples="toolkit.ops.matmul.grouped.samples:forward_samples",
@@ -40,7 +41,7 @@ weights_backward = Variants(
     [
         Variant("portable", cuda.weights_backward),
         *retiled(cuda.weights_backward),
-        # Hopper: likewise
+        Variant("sm90", f"{SM90}:weights_backward", f"{SM90}:supports", can_hang=True, runs_on=has_wgmma),
     ],
     _weights_kind,
     samples="toolkit.ops.matmul.grouped.samples:weights_samples",
