@@ -12,8 +12,9 @@ from scipy import special
 
 import toolkit as tk
 from tests.ops.machine_code import machine_code
-from tests.support import leaves, normal, values_and_gradients
+from tests.support import assert_close, leaves, normal, values_and_gradients
 from toolkit.devices import device_problem
+from toolkit.emulator.program import translate
 
 pytestmark = pytest.mark.skipif(bool(device_problem("emulator")), reason="needs NVIDIA's compiler")
 ROOT = Path(__file__).parents[2]
@@ -43,9 +44,34 @@ def test_adamw_traffic(dtype):
     with tk.emulator.profile() as profile:
         tk.nn.AdamW([parameter]).step()
     wide_arrays = 2 if dtype == tk.float32 else 3  # the moments and the master weights, each read and written
-    counts, least = profile.kernels["adamw"].counts, parameter.size * (3 * dtype.itemsize + wide_arrays * 2 * 4)
-    assert least <= counts.global_bytes <= 1.15 * least
-    assert counts.wide_share >= 0.9
+    assert_near_the_least(profile, "adamw", parameter.size * (3 * dtype.itemsize + wide_arrays * 2 * 4))
+    assert profile.kernels["adamw"].counts.wavefront_ratio <= 1
+
+
+@pytest.mark.parametrize("dtype", [tk.float32, tk.bfloat16], ids=str)
+def test_many_tensors_share_an_optimizers_launch(dtype):
+    def parameters(device):
+        sizes = [4096, 0, 1, 9001, 7, 8192, *range(3, 70)]
+        made = leaves([normal(size, dtype=dtype, seed=seed) for seed, size in enumerate(sizes)], device)
+        for seed, each in enumerate(made):
+            each.grad = tk.tensor(normal(each.size, dtype=dtype, seed=100 + seed), device=device)
+        return made
+
+    ours, expected = parameters("emulator"), parameters("cpu")
+    optimizers = [tk.nn.AdamW(each, lr=0.125) for each in (ours, expected)]
+    with tk.emulator.profile() as profile:
+        for optimizer in optimizers:
+            optimizer.step()
+    assert [launch.name for launch in profile.launches] == ["_count_steps", "adamw", "adamw"]
+    assert all(parameter_bytes(launch.ptx) <= 4096 for launch in profile.launches)
+    for found, wanted in zip(ours, expected, strict=True):
+        assert_close(found, wanted, terms=0.25)
+    for found, wanted in zip(*(each.state_dict().values() for each in optimizers), strict=True):
+        assert_close(found, wanted, 0 if found.dtype == tk.int64 else None, terms=0.25)
+
+
+def parameter_bytes(ptx):
+    return translate(ptx).variables.parameter_bytes
 
 
 @pytest.mark.parametrize("card", ["emulator:sm_80", "emulator:sm_90"])

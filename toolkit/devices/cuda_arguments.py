@@ -14,6 +14,7 @@ from toolkit.devices import cuda_tensor_map
 from toolkit.devices.arrays import DeviceArray, contiguous_strides
 from toolkit.devices.kernel_device import kernel_dtype
 from toolkit.jit import numba_compat
+from toolkit.jit.pointers import Pointers
 from toolkit.jit.specializing import array_type
 from toolkit.jit.tensor_map import TensorMap
 
@@ -69,6 +70,9 @@ def flatten(value: Any, fields: list[Any]) -> Any:
     if kind is int:
         fields.append(value)
         return kind if -(2**63) <= value < 2**63 else (kind, value >> 64)
+    if kind is Pointers:
+        fields += [array.memory.pointer for array in value.arrays]
+        return kind, value.arrays[0].dtype, len(value.arrays)
     if isinstance(value, tuple):
         return kind, *[flatten(item, fields) for item in value]
     if value is None:

@@ -11,6 +11,7 @@ import numpy as np
 from toolkit.emulator.hopper.tensor_maps import encode
 from toolkit.emulator.program import Program
 from toolkit.emulator.variables import literal_bits, region_start
+from toolkit.jit.pointers import Pointers
 from toolkit.jit.specializing import array_type
 from toolkit.jit.tensor_map import TENSOR_MAP_ALIGNMENT, TensorMap
 
@@ -34,6 +35,8 @@ def type_key(value: Any) -> object:
     if isinstance(value, np.ndarray):
         flags = value.flags
         return value.dtype, value.ndim, flags.c_contiguous, flags.f_contiguous
+    if type(value) is Pointers:
+        return Pointers, value.arrays[0].dtype, len(value.arrays)
     if isinstance(value, tuple):
         return type(value), *map(type_key, value)
     if isinstance(value, TensorMap):
@@ -100,6 +103,9 @@ class Arguments:
             self.append(self.map_tensor(name, value), TENSOR_MAP_ALIGNMENT)
         elif isinstance(value, enum.Enum):
             self.add_numba_argument(name, value.value)
+        elif type(value) is Pointers:
+            for index, array in enumerate(value.arrays):
+                self.append(struct.pack("<q", self.map_array(f"{name}[{index}]", array) if array.size else 0), 8)
         elif isinstance(value, tuple):
             for index, item in enumerate(value):
                 self.add_numba_argument(f"{name}[{index}]", item)

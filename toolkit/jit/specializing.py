@@ -12,6 +12,7 @@ from toolkit.dtypes import bfloat16
 from toolkit.jit import compiler, compiling, numba_compat
 from toolkit.jit.compile_errors import compile_error
 from toolkit.jit.limits import Architecture
+from toolkit.jit.pointers import Pointers
 from toolkit.jit.tensor_map import TensorMap
 
 SCALARS = (type(None), int, float, complex, enum.Enum, np.number, np.bool_, np.datetime64, np.void)
@@ -57,6 +58,8 @@ def _argument_type(name: str, value: Any, type_array: ArrayTyper) -> Any:
 
     if isinstance(value, TensorMap):
         return TensorMapType(array_type(name, value.array.dtype, 1, "C").dtype, value.box, value.swizzle)
+    if type(value) is Pointers:
+        return types.UniTuple(types.CPointer(type_array(name, value.arrays[0]).dtype), len(value.arrays))
     if isinstance(value, tuple):
         return types.BaseTuple.from_types([_argument_type(name, item, type_array) for item in value], type(value))
     if type(value) is int and not -(2**63) <= value < 2**64:

@@ -116,7 +116,8 @@ class Optimizer:
             kind = (parameter.dtype, spec.mesh, spec.placements) if is_ready else index
             batches.setdefault((group, kind), []).append((parameter, grad, state))
         with no_grad():
-            count_step_op(self._steps)
+            counts = [state["steps"] for batch in batches.values() for _, _, state in batch if "steps" in state]
+            foreach(count_step_op, [(each,) for each in (self._steps, *counts)])
             for (group, _), batch in batches.items():
                 self._update(group.rates[compute_dtype(batch[0][0].dtype)], batch, **group.settings)
 
@@ -248,7 +249,6 @@ class AdamW(Optimizer):
         return "mean", "square_mean", "steps"
 
     def _update(self, rate: Tensor, batch: list[Update], **settings: Any) -> None:
-        foreach(count_step_op, [(state["steps"],) for _, _, state in batch])
         calls = [
             (rate, state["steps"], parameter, grad, state["mean"], state["square_mean"], state.get("master"))
             for parameter, grad, state in batch

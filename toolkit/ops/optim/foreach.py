@@ -14,7 +14,10 @@ from toolkit.core.tensor import Tensor
 
 
 def foreach(op: Op, calls: Sequence[Sequence[Tensor | None]], **attrs: Any) -> None:
-    """``op(*inputs, **attrs)`` for each of `calls`, in order. What they write must be split over the same mesh axes."""
+    """``op(*inputs, **attrs)`` for each of `calls`, whose written tensors differ and are split over the same mesh axes.
+
+    The op's CUDA launcher takes all the sets at once.
+    """
     repeated = op if len(calls) == 1 else _repeated(op, len(calls))
     repeated(*[value for inputs in calls for value in inputs], **attrs)
 
@@ -41,8 +44,8 @@ def _repeated(op: Op, count: int) -> Op:
     def flops(*types: Any, **attrs: Any) -> int:
         return sum(op.count_flops(each, (), attrs) for each in sets(types))
 
-    def launch(ctx: Context, *arrays: Any, **attrs: Any) -> None:
-        launcher = op.launcher(ctx.device.family)
+    def launch_each(ctx: Context, *arrays: Any, **attrs: Any) -> None:
+        launcher = op.launcher("cpu")
         for each in sets(arrays):
             if each[op.written_positions[0]].size:
                 launcher(ctx, *each, **attrs)
@@ -53,5 +56,5 @@ def _repeated(op: Op, count: int) -> Op:
     many.mutates, many.integer_inputs = numbered(op.mutates), numbered(op.integer_inputs)
     many.written_positions = tuple(each[at] for each in sets(range(count * width)) for at in op.written_positions)
     many.infer, many.rule, many.flops = infer, rule, flops
-    many.plans, many._launchers = {}, {"cpu": launch, "cuda": launch}
+    many.plans, many._launchers = {}, op._launchers | {"cpu": launch_each}
     return many
