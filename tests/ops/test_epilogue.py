@@ -84,3 +84,15 @@ def test_a_launch_that_is_stopped_leaves_the_counters_clear(monkeypatch):
         patch.setattr(tk.emulator, "run", stopped)
         tk.ops.matmul(x, x, transpose_b=True)
     np.testing.assert_array_equal(tk.ops.matmul(x, x, transpose_b=True).numpy(), expected)
+
+
+@needs_emulator
+@pytest.mark.parametrize("dtype", [tk.bfloat16, tk.float32, pytest.param(tk.float64, marks=slow)], ids=str)
+def test_padding_moves_vectors(dtype):
+    device = get_device("emulator")
+    for shape in (1, 1), (9, 3), (17, 1001):
+        values = normal(*shape, dtype=dtype)
+        with tk.emulator.profile() as profile:
+            padded = device.to_host(tk.kernel.pad_rows(device, device.from_host(values)))
+        np.testing.assert_array_equal(padded, np.pad(values, [(0, 0), (0, -shape[1] % (16 // dtype.itemsize))]))
+    assert profile.counts.wide_share >= 0.99

@@ -37,7 +37,8 @@ from toolkit.kernel.extending import (
     known,
 )
 from toolkit.kernel.indices import THREADS, WARP_SIZE, blocks_for, divmod32, thread_index
-from toolkit.kernel.memory import VECTOR_BYTES, Access, check_array, vector_width
+from toolkit.kernel.loops import rolled, unrolled
+from toolkit.kernel.memory import VECTOR_BYTES, Access, check_array, copy_vector, vector_width
 
 CHUNKS_PER_LINE = 8
 """A thread copies a 16-byte chunk at a time, and eight neighbours a line: whole sectors, and each shared bank once."""
@@ -480,12 +481,35 @@ def store_tile(target, source, threads):
     return types.none, emit
 
 
-@cuda.jit(lineinfo=True)
-def _pad_rows(padded, rows):
-    """One thread per element of `padded`: the element of `rows` in that place, or zero past the end of its row."""
-    row, column = divmod32(thread_index(), padded.shape[1])
-    if row < padded.shape[0]:
-        padded[row, column] = rows[row, column] if column < rows.shape[1] else 0
+@functools.cache
+def _padding_kernel(width: int) -> Any:
+    WINDOW, LEVELS = 2 * width, width.bit_length() - 1
+
+    @cuda.jit(lineinfo=True)
+    def _pad_rows(padded, rows):
+        """One thread per vector of `padded`. It shifts its elements out of the two aligned vectors that hold them."""
+        row, vector = divmod32(thread_index(), padded.shape[1] // width)
+        if row >= padded.shape[0]:
+            return
+        first, left = np.uint32(row * rows.shape[1] + vector * width), rows.shape[1] - vector * width
+        window, skipped = cuda.local.array(WINDOW, rows.dtype, alignment=16), first % width
+        if first - skipped + WINDOW > rows.size:  # the array's end
+            for index in rolled(width):
+                padded[row, vector * width + index] = rows[row, vector * width + index] if index < left else 0
+            return
+        copy_vector(window, 0, rows, first - skipped, width)
+        copy_vector(window, width, rows, first - skipped + width, width)
+        # With masks for choices, every index is a constant, and the window stays in registers.
+        for level in unrolled(LEVELS):
+            moves = -np.int64(skipped >> level & 1)
+            for index in unrolled(WINDOW):
+                later = window[min(index + (1 << level), WINDOW - 1)]
+                window[index] = later & moves | window[index] & ~moves
+        for index in unrolled(width):
+            window[index] &= -np.int64(index < left)
+        copy_vector(padded, thread_index() * width, window, 0, width)
+
+    return _pad_rows
 
 
 def pad_rows(ctx: Any, array: Any) -> Any:
@@ -502,5 +526,5 @@ def pad_rows(ctx: Any, array: Any) -> Any:
     if array.size:
         bits = np.dtype(f"int{8 * array.dtype.itemsize}")
         matrices = [each.reshape(-1, each.shape[-1]).view(bits) for each in (padded, array)]
-        ctx.launch(_pad_rows, blocks_for(padded.size), THREADS, *matrices)
+        ctx.launch(_padding_kernel(width), blocks_for(padded.size // width), THREADS, *matrices)
     return padded

@@ -54,22 +54,27 @@ def gemm(
     epilogue: Epilogue | None = None,
 ) -> None:
     """out[i] = a[i] @ b[i] + bias[i], where either operand may be stored transposed."""
-    if epilogue is not None and epilogue.sums is not None and epilogue.sums.size:
+    (batch, rows, columns), epilogue = out.shape, epilogue or Epilogue()
+    has_few_rows = rows == 1 or (rows <= FEW_ROWS and not transpose_a)
+    if epilogue.sums is not None and epilogue.sums.size and (has_few_rows or out.size == 0):
         reduce(ctx, (a, b)[epilogue.summed], epilogue.sums, axes=(1,))
     if out.size == 0:
         return
-    batch, rows, columns = out.shape
     depth = b.shape[2 if transpose_b else 1]
     if bias is None:
         bias = np.empty((0, 0), out.dtype)
     block_rows, block_columns = _block_shape(batch, rows, columns)
-    if rows == 1 or (rows <= FEW_ROWS and not transpose_a):
+    args: tuple[Any, ...]
+    if has_few_rows:
         block_rows = rows
         multiply, args = _few_rows, (a.reshape(batch, rows, depth), b, bias, out, transpose_b, block_columns)
     else:
-        multiply, args = _blocks, (a, b, bias, out, transpose_a, transpose_b, block_rows, block_columns)
+        sums = [np.empty((0, 0), out.dtype)] * 2
+        if epilogue.sums is not None:
+            sums[epilogue.summed] = epilogue.sums
+        multiply, args = _blocks, (a, b, bias, out, transpose_a, transpose_b, block_rows, block_columns, *sums)
     tasks, cost = batch * -(-rows // block_rows) * -(-columns // block_columns), 2 * out.size * max(depth, 1)
-    if epilogue is None or epilogue.formula is None:
+    if epilogue.formula is None:
         ctx.parallel(multiply, tasks, *args, cost=cost)
     else:
         outputs, inputs = (tuple(flat(out, *others)) for others in (epilogue.outputs, epilogue.inputs))
@@ -119,7 +124,7 @@ def workspace_size(depth, block_columns):
 
 
 @kernel
-def _blocks(start, stop, a, b, bias, out, transpose_a, transpose_b, block_rows, block_columns):
+def _blocks(start, stop, a, b, bias, out, transpose_a, transpose_b, block_rows, block_columns, a_sums, b_sums):
     """A task owns one block of one output matrix."""
     workspace = np.empty(workspace_size(b.shape[2 if transpose_b else 1], block_columns), out.dtype)
     _, rows, columns = out.shape
@@ -128,13 +133,37 @@ def _blocks(start, stop, a, b, bias, out, transpose_a, transpose_b, block_rows, 
         matrix, first_row = task // (down * across), task % down * block_rows
         first_column = task // down % across * block_columns
         block = matrix, first_row, min(first_row + block_rows, rows), first_column
-        multiply_block(
-            workspace, a, b, bias, out, transpose_a, transpose_b, block, min(block_columns, columns - first_column)
-        )
+        count = min(block_columns, columns - first_column)
+        multiply_block(workspace, a, b, bias, out, transpose_a, transpose_b, block, count, a_sums, b_sums)
 
 
 @helper
-def multiply_block(workspace, a, b, bias, out, transpose_a, transpose_b, block, block_columns):
+def _sum_strip(sums, strip, height, steps, is_first):
+    keep_compact()
+    for row in range(height):
+        total = simd.full(strip, 0)
+        for step in range(0, steps, simd.lanes(strip)):
+            total += simd.load_part(strip, row * STRIP_STRIDE + step, steps - step, 0)
+        sums[row] = simd.sum_lanes(total) if is_first else sums[row] + simd.sum_lanes(total)
+
+
+@helper
+def _sum_panels(sums, panels, count, steps, is_first):
+    keep_compact()
+    width = panel_width(panels)
+    for column in range(0, count, simd.lanes(panels)):
+        total = simd.full(panels, 0)
+        for step in range(steps):
+            total += simd.load(panels, (column - column % width) * steps + step * width + column % width)
+        earlier = simd.load_part(sums, column, 0 if is_first else count - column, 0)
+        simd.store_part(sums, column, count - column, earlier + total)
+
+
+@helper
+def multiply_block(
+    workspace, a, b, bias, out, transpose_a, transpose_b, block, block_columns, a_sums=None, b_sums=None
+):
+    """Of the blocks that copy the same part of an operand, the first also sums it over the depth, if that is wanted."""
     keep_compact()
     matrix, first_row, end_row, first_column = block
     _, rows, columns = out.shape
@@ -153,12 +182,16 @@ def multiply_block(workspace, a, b, bias, out, transpose_a, transpose_b, block, 
         steps = min(DEPTH, depth - first_step)
         b_corner = pointer(b_matrix, first_step * step_stride + first_column * column_stride)
         pack_panels(panels, b_corner, step_stride, column_stride, steps, block_columns)
+        if b_sums is not None and b_sums.size and first_row == 0:
+            _sum_panels(pointer(b_sums, matrix * columns + first_column), panels, block_columns, steps, first_step == 0)
         for row in range(first_row, end_row, STRIP_ROWS):
             height = min(STRIP_ROWS, end_row - row)
             if transpose_a:
                 copy_transposed(strip, STRIP_STRIDE, pointer(a_matrix, first_step * rows + row), rows, steps, height)
             else:
                 copy_rows(strip, STRIP_STRIDE, pointer(a_matrix, row * depth + first_step), depth, height, steps)
+            if a_sums is not None and a_sums.size and first_column == 0:
+                _sum_strip(pointer(a_sums, matrix * rows + row), strip, height, steps, first_step == 0)
             for column in range(0, block_columns, width):
                 corner = pointer(out, (matrix * rows + row) * columns + first_column + column)
                 # The product writes whole panels, so a narrower last one goes through `edge`.

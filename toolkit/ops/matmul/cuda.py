@@ -215,7 +215,7 @@ def matmul_kernel(
     ROWS, COLUMNS, DEPTH, _ = tiling
     WARP_ROWS, WARP_COLUMNS, ROW_RUN, COLUMN_RUN = fragment_layout(tiling, transposes, on_tensor_cores)
     multiply_tiles, write_tile = pipeline(smem, tiling, on_tensor_cores, summed)
-    write_through_formula = formula and tile_writer(formula, dtype, BLOCK_THREADS)
+    write_through_formula: Any = formula and tile_writer(formula, dtype, BLOCK_THREADS)
     BLOCK_SUMS, compute = tiling[summed], compute_dtype(dtype).type
     LANE_SUMS, _, write_sums = row_summer(BLOCK_SUMS // WARPS)
     a_matrix, b_matrix = (transposed_matrix_of if is_transposed else matrix_of for is_transposed in transposes)
