@@ -14,6 +14,9 @@ from tests.support import normal
 from toolkit import ops
 from toolkit.demo import training
 from toolkit.devices import device_problem
+from toolkit.ops.attention.packing.op import pack_op
+from toolkit.ops.loss.padded_logits.op import padded_cross_entropy
+from toolkit.ops.norm.add_norm.op import add_layer_norm_op
 from toolkit.ops.norm.residual.op import bias_dropout_residual_op
 
 if device_problem("emulator") or not device_problem("cuda"):
@@ -69,6 +72,7 @@ def residual(leaf):
 # The families that a sample must reach, and the sample.
 SAMPLES = {
     "attention": lambda leaf: ops.attention(*(leaf(1, 5, 2, 8) for _ in "qkv"), causal=True),
+    "attention/packing": lambda leaf: pack_op(*(leaf(3, 2, 4) for _ in "qkv"), None, None, None)[0],
     "builders elementwise/cast": lambda leaf: ops.gelu(leaf(4, 8)).astype(tk.float16).astype(tk.float32) * 2,
     "attention/cache attention/rope": decode,
     "loss/cross_entropy matmul": lambda leaf: ops.linear_cross_entropy(leaf(2, 4, 8), leaf(7, 8), IDS),
@@ -79,8 +83,10 @@ SAMPLES = {
     "embedding/selected_rows optim/sparse sorting": lambda leaf: update(leaf, sparse=True),
     "indexing sorting/cumsum sorting/order": lambda leaf: leaf(4, 8).sort()[0].cumsum(1),
     "loss/cross_entropy": lambda leaf: ops.cross_entropy(leaf(2, 4, 8), IDS),
+    "loss/cross_entropy matmul reduce": lambda leaf: padded_cross_entropy(leaf(2, 4, 8), leaf(7, 8), IDS),
     "matmul": lambda leaf: ops.matmul(leaf(4, 8), leaf(8, 8)),
     "moe/aux_loss moe/combine moe/gate_dispatch": experts,
+    "norm/add_norm": lambda leaf: add_layer_norm_op(leaf(4, 8), None, None, leaf(8), leaf(8))[0],
     "norm/layer_norm": lambda leaf: ops.layer_norm(leaf(4, 8), leaf(8), leaf(8)),
     "norm/residual": residual,
     "optim/running_sum": two_passes,

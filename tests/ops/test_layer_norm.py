@@ -70,6 +70,16 @@ def test_traffic_is_near_the_least_at_gpt2_size(device, dtype):
     for profile, passes in ((forward, 2), (backward, 3)):
         assert 1 <= profile.counts.global_bytes / (passes * x.size * dtype.itemsize) <= 1.15
         assert profile.counts.wide_share >= 0.9
+        assert profile.counts.wavefront_ratio <= 1 and len(profile.launches) == 1
+
+
+@pytest.mark.parametrize("device", ["emulator"], indirect=True)
+@pytest.mark.parametrize(
+    "rows", [17 * 32, pytest.param(257 * 32, marks=pytest.mark.slow), pytest.param(132_000, marks=pytest.mark.slow)]
+)
+def test_the_blocks_sums_meet_in_a_tree_of_any_height(device, rows):
+    for _ in range(2):  # the first launch must leave its counters clear
+        check(device, (rows, 64), tk.float32, tk.float32)
 
 
 def test_gradients_are_bitwise_repeatable(device):

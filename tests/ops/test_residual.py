@@ -7,8 +7,16 @@ import pytest
 import toolkit as tk
 from tests.bounded import Bounded
 from tests.ops.references import layer_norm
-from tests.support import FLOATS, assert_close, assert_matches_reference, assert_sharding_changes_nothing, normal
+from tests.support import (
+    FLOATS,
+    assert_close,
+    assert_matches_reference,
+    assert_sharding_changes_nothing,
+    leaves,
+    normal,
+)
 from toolkit.ops.dropout.op import dropout_op
+from toolkit.ops.norm.add_norm.op import add_layer_norm_grad_op, add_layer_norm_op
 from toolkit.ops.norm.residual.op import bias_dropout_residual_grad_op, bias_dropout_residual_op
 
 KEY = np.array([7, 3])
@@ -132,3 +140,37 @@ def test_bad_arguments_are_named():
         bias_dropout_residual_op(x, None, None, None, normal(4), None)
     with pytest.raises(TypeError, match="summed: got None"):
         bias_dropout_residual_grad_op(x, *[None] * 7, epsilon=0.1)
+
+
+@pytest.mark.parametrize("device", ["emulator"], indirect=True)
+def test_a_streams_norm_makes_four_passes_each_way_with_no_bank_conflicts(device):
+    x, skipped, scale, bias = leaves(
+        [normal(*shape, dtype=tk.bfloat16) for shape in [(1024, 768)] * 2 + [(768,)] * 2], device
+    )
+    with tk.emulator.profile() as profile, tk.no_grad():
+        out, summed, *statistics = add_layer_norm_op(x, skipped, None, scale, bias)
+        add_layer_norm_grad_op(summed, None, scale, bias, *statistics, out, x)
+    assert len(profile.launches) == 2
+    for launch in profile.launches:
+        assert 1 <= launch.counts.global_bytes / (4 * x.size * 2) <= 1.15
+        assert launch.counts.wide_share >= 0.9 and launch.counts.wavefront_ratio <= 1
+
+
+def check_stream(device, shape, dtype):
+    def ours(x, skipped, *affine):
+        out, summed, _, _ = add_layer_norm_op(x, skipped, KEY, *affine, rate=0.25, keep_scale=1.5)
+        return tk.ops.concatenate([out, summed])
+
+    def expected(x, skipped, *affine):
+        summed = reference(x, skipped, names=["x", "residual"], has_key=True, epsilon=None).rounded()
+        return np.concatenate([layer_norm(summed, *affine)[0], summed])
+
+    assert_matches_reference(ours, expected, *arrays_for(shape, EVERYTHING[1:], dtype).values(), device=device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((600, 72), tk.bfloat16), ((3, 2051), tk.float32), ((40, 8200), tk.float16)], ids=str
+)
+def test_a_streams_norm(device, shape, dtype):
+    check_stream(device, shape, dtype)

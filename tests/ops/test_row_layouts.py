@@ -12,6 +12,7 @@ from toolkit.kernel.rows import MAX_SLOTS
 
 CHECKS = {
     "layer_norm": test_layer_norm.check,
+    "stream": test_residual.check_stream,
     "softmax": test_softmax.check,
     "residual": lambda device, shape, dtype: test_residual.check(device, shape, test_residual.PRE_NORM, None, dtype),
     "norm": lambda device, shape, dtype: test_residual.check(device, shape, test_residual.EVERYTHING, 0.01, dtype),

@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 
 import toolkit as tk
 from tests.support import assert_close, normal
+from toolkit.core.context import Context
+from toolkit.devices import get_device
 from toolkit.dtypes import DTYPES, FLOATS
 
 QUICK_DTYPES = [each if each == tk.float32 else pytest.param(each, marks=pytest.mark.slow) for each in DTYPES]
@@ -183,3 +185,13 @@ def test_only_candidates_leave_a_split_vocabulary(device, k):
 def test_bad_arguments(formula, error, message):
     with pytest.raises(error, match=message):
         formula(tk.tensor(normal(3, 4)))
+
+
+@pytest.mark.parametrize("device", ["emulator"], indirect=True)
+@pytest.mark.parametrize("size", [256, 257, 8193, 10240, 10241])
+def test_a_scan_of_one_launch_or_of_more(device, size):
+    from toolkit.ops.sorting.cuda import exclusive_scan
+
+    device, values = get_device(device), np.random.default_rng(size).integers(9, size=size, dtype=np.int32)
+    exclusive_scan(Context(tk.rule("sum").op, device, [None, None], 0), scanned := device.from_host(values))
+    np.testing.assert_array_equal(device.to_host(scanned), values.cumsum() - values)

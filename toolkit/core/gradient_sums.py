@@ -43,11 +43,13 @@ class GradientSum(dict[Any, Any]):
             self[key] = earlier + grad
         elif type(earlier) is RunningSum:
             self[key] = added(earlier, grad)
-        elif type(earlier) is list:
-            first, second = earlier
-            self[key] = added(added(first if key is None else first.clone(), second), grad)
+        elif type(earlier) is not list:
+            self[key] = [earlier, grad]  # if no more come, one addition rounds once
+        elif len(earlier) == 2 and key is not None:
+            earlier.append(grad)  # and so for three, as from q, k and v
         else:
-            self[key] = [earlier, grad]  # if no third comes, one addition rounds once
+            first, *others = earlier
+            self[key] = functools.reduce(added, (*others, grad), first if key is None else first.clone())
 
     def total(self) -> Any:
         terms = list(map(_finished, self.values()))
@@ -72,5 +74,5 @@ def total_of(arrived: Any) -> Any:
 
 def _finished(terms: Any) -> Any:
     if type(terms) is list:
-        return terms[0] + terms[1]
+        return terms[0] + terms[1] if len(terms) == 2 else functions.add_three(*terms)
     return terms.rounded if type(terms) is RunningSum else terms

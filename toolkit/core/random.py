@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -27,7 +27,7 @@ _seed = 0
 _host_generator = np.random.default_rng(_seed)
 _states: dict[str, tuple[Tensor, Tensor]] = {}
 _first_calls: dict[str, int] = {}  # for the devices that have no state yet
-_drawing = threading.RLock()
+drawing = threading.RLock()
 
 
 def seed(value: int) -> None:
@@ -44,6 +44,8 @@ def get_rng_state() -> dict[str, np.ndarray]:
     numbers = (host["state"]["state"], host["state"]["inc"], host["has_uint32"], host["uinteger"])
     digits = [[number // _WORD**place % _WORD for place in range(3)] for number in numbers]
     calls = _first_calls | {name: state.tolist()[1] for name, (state, _) in _states.items() if name != "meta"}
+    if isinstance(source := key_source.get(), KeysAhead):
+        calls = {name: count - source.unused(name) for name, count in calls.items()}
     named = {"seed": [_seed], "initial_values": digits, **{CALLS + name: [count] for name, count in calls.items()}}
     return {name: np.array(values, int64) for name, values in named.items()}
 
@@ -111,14 +113,34 @@ def draw_key(device: str, fixed_seed: int | None = None) -> Tensor:
     return key_source.get()(device)
 
 
-def _next_key(device: str) -> Tensor:
-    with _drawing:
-        if device not in _states:
-            with setting(recorder, None):  # the state outlives any trace
-                start = [_seed, _first_calls.get(device, 0)]
-                _states[device] = (tensor(start, int64, device), tensor([0, 1], int64, device))
-        return random_key_op(*_states[device])
+def state_of(device: str) -> tuple[Tensor, Tensor]:
+    """The inputs of `random_key_op`. Hold `drawing` while they are made and used."""
+    if device not in _states:
+        with setting(recorder, None):  # the state outlives any trace
+            start = [_seed, _first_calls.get(device, 0)]
+            _states[device] = (tensor(start, int64, device), tensor([0, 1], int64, device))
+    return _states[device]
 
 
-key_source: ContextVar[Callable[[str], Tensor]] = ContextVar("key_source", default=_next_key)
+def next_key(device: str) -> Tensor:
+    with drawing:
+        return random_key_op(*state_of(device))
+
+
+class KeysAhead:
+    """A `key_source` with keys that have just been drawn. They count only until something else changes the state."""
+
+    def __init__(self, device: str, keys: Sequence[Tensor]) -> None:
+        self._device, self._keys, self._tracing = device, list(reversed(keys)), recorder.get()
+        self._writes = state_of(device)[0]._version.writes
+
+    def unused(self, device: str) -> int:
+        is_current = device == self._device and state_of(device)[0]._version.writes == self._writes
+        return len(self._keys) if is_current else 0
+
+    def __call__(self, device: str) -> Tensor:
+        return self._keys.pop() if self.unused(device) and recorder.get() is self._tracing else next_key(device)
+
+
+key_source: ContextVar[Callable[[str], Tensor]] = ContextVar("key_source", default=next_key)
 """Where keys come from. The checks set it, so that every run of an op draws the same."""

@@ -43,6 +43,7 @@ class TensorFunctions:
     update: Callable[[Tensor, Tensor], Tensor]
     accumulate: Op
     accumulate_in_float32: Op
+    add_three: Op
 
     # Arithmetic
     add: Binary

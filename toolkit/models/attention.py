@@ -10,7 +10,9 @@ from toolkit.models.config import DecoderConfig
 from toolkit.nn.initial import Initializer
 from toolkit.nn.kv_cache import KVCache
 from toolkit.nn.layers import LayerNorm, Linear, RMSNorm
-from toolkit.nn.module import Module
+from toolkit.nn.module import Module, runs_plainly
+from toolkit.ops.attention.op import packed_attention
+from toolkit.ops.attention.packing.op import pack_op
 from toolkit.ops.matmul.op import contract
 from toolkit.ops.views.op import broadcast_op
 
@@ -78,13 +80,30 @@ class Attention(Module):
             return x
         return ops.rope(x, positions, config.rope_theta, config.rope_interleaved, scaling=config.rope_scaling)
 
+    def _can_pack(self, x: Tensor, sequences: Sequences) -> bool:
+        """Whether one product may give q, k and v. That copies the weights, so it pays only for many tokens."""
+        config = self.config
+        is_plain = config.positions != "rope" and not (config.latent or self.q_norm or config.window)
+        is_plain &= config.attention_scale is None and sequences.cache is None and sequences.segment_ids is None
+        if not is_plain or config.heads != config.key_heads or x.size < config.width**2:
+            return False
+        parts = self.q, self.k, self.v
+        if not all(runs_plainly(part, Projection) for part in parts):
+            return False
+        return len({(part.weight.spec, part.bias is None) for part in parts}) == 1
+
     def forward(self, x: Tensor, sequences: Sequences) -> Tensor:
-        config, inputs = self.config, self._inputs(self._placed("input", x), sequences.positions)
+        config, x = self.config, self._placed("input", x)
         options: Any = {"scale": config.attention_scale, "window": config.window}
-        if sequences.cache is not None:
-            mixed = sequences.cache.attend(self.layer, *inputs, **options)
+        rate = config.attention_dropout if self.training else 0.0
+        if self._can_pack(x, sequences):
+            parts = self.q, self.k, self.v
+            weight, bias = pack_op(*(part._used(name) for name in ("weight", "bias") for part in parts))
+            mixed = packed_attention(contract(x, weight, bias, transpose_b=True), causal=True, dropout_rate=rate)
+        elif sequences.cache is not None:
+            mixed = sequences.cache.attend(self.layer, *self._inputs(x, sequences.positions), **options)
         else:
-            rate = config.attention_dropout if self.training else 0.0
+            inputs = self._inputs(x, sequences.positions)
             mixed = ops.attention(*inputs, None, True, rate, segment_ids=sequences.segment_ids, **options)
         return self._placed("output", self.out(mixed))
 

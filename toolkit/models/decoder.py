@@ -19,18 +19,22 @@ from toolkit.models.config import DecoderConfig
 from toolkit.models.generation import stream_tokens
 from toolkit.nn.initial import Initializer
 from toolkit.nn.kv_cache import KVCache
-from toolkit.nn.language_model import LanguageModel, prompt_of
-from toolkit.nn.layers import Embedding, Linear, RMSNorm
+from toolkit.nn.language_model import LanguageModel, is_bare_head, prompt_of
+from toolkit.nn.layers import Embedding, Linear
 from toolkit.nn.mlp import MLP
 from toolkit.nn.module import Module
 from toolkit.nn.moe import MoE, Routing
+from toolkit.nn.stream import Stream, through_blocks
 from toolkit.ops.elementwise.logic import where
+from toolkit.ops.loss.padded_logits.op import needs_padding, padded_cross_entropy
 from toolkit.ops.moe.assign.op import assign_op
-from toolkit.program.recompute import recompute
 from toolkit.sharding import Replicate, Shard, Spec
 
 MAX_WHOLE_LOGITS = 2**26
 """Up to here `loss` makes the logits whole, which saves a product."""
+ROOM_BESIDE_ACTIVATIONS = 8
+"""It does for so many times more, if a token's logits and their gradient are less than the blocks save for it."""
+SAVED_PER_LAYER = 16  # widths, for each token
 
 
 class Block(Module):
@@ -59,12 +63,22 @@ class Block(Module):
         )
 
     def forward(self, x: Tensor, sequences: Sequences, routings: list[Routing] | None = None) -> Tensor:
+        return self._extend(Stream(x), sequences, routings).total()
+
+    def _extend(self, stream: Stream, sequences: Sequences, routings: list[Routing] | None) -> Stream:
         if self.config.norm_placement == "post":
-            x = _add_and_norm(self.attention_norm, self._update(self.attention(x, sequences)), x)[0]
-            return _add_and_norm(self.feed_forward_norm, self._update(self._feed(x, routings)), x)[0]
-        update = self._update(self.attention(self.attention_norm(x), sequences), self.attention_out_norm)
-        normalised, x = _add_and_norm(self.feed_forward_norm, update, x)
-        return x + self._update(self._feed(normalised, routings), self.feed_forward_out_norm)
+            x = stream.total()
+            x = self._added(self.attention(x, sequences), x).normalised(self.attention_norm)[0]
+            return Stream(self._added(self._feed(x, routings), x).normalised(self.feed_forward_norm)[0])
+        normalised, x = stream.normalised(self.attention_norm)
+        stream = self._added(self.attention(normalised, sequences), x, self.attention_out_norm)
+        normalised, x = stream.normalised(self.feed_forward_norm)
+        return self._added(self._feed(normalised, routings), x, self.feed_forward_out_norm)
+
+    def _count_dropouts(self) -> int:
+        config, is_ours = self.config, type(self.attention) in (Attention, LatentAttention)
+        in_attention = is_ours and self.attention.training and config.attention_dropout > 0
+        return 2 * (self.training and config.residual_dropout > 0) + in_attention
 
     def _feed(self, x: Tensor, routings: list[Routing] | None) -> Tensor:
         if routings is None or not isinstance(self.feed_forward, MoE):
@@ -73,16 +87,8 @@ class Block(Module):
         routings.append(routing)
         return out
 
-    def _update(self, out: Tensor, norm: Module | None = None) -> Tensor:
-        return ops.dropout(out if norm is None else norm(out), self.config.residual_dropout, self.training)
-
-
-def _add_and_norm(norm: Module, update: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    """A hook expects a norm's plain input and output, so a norm that has one is not fused."""
-    if type(norm) is RMSNorm and not norm._hooks:
-        return norm(x, update)
-    summed = x + update
-    return norm(summed), summed
+    def _added(self, out: Tensor, x: Tensor, norm: Module | None = None) -> Stream:
+        return Stream(out if norm is None else norm(out), x, self.config.residual_dropout if self.training else 0.0)
 
 
 def _total(terms: Iterable[Tensor]) -> Tensor:
@@ -135,11 +141,11 @@ class Decoder(LanguageModel):
             self._check_cache(cache, segment_ids)
             positions = cache.positions(ids.shape[1]) if positions is None else positions
         x, sequences = self._embedded(self._placed("ids", ids), positions), Sequences(positions, segment_ids, cache)
-        for block in self.blocks:
-            x = (recompute(block) if self.config.recompute else block)(x, sequences, routings)
+        stream = Stream(x, None, self.config.embedding_dropout if self.training else 0.0)
+        x = through_blocks(stream, self.blocks, Block, self.config.recompute, self.norm, sequences, routings)
         if cache is not None:
             cache.advance(ids.shape[1])
-        return self._placed("final", x if self.norm is None else self.norm(x))
+        return self._placed("final", x)
 
     def _check_cache(self, cache: KVCache, segment_ids: Tensor | None) -> None:
         if not isinstance(cache, KVCache):
@@ -158,8 +164,9 @@ class Decoder(LanguageModel):
         elif self.positions is not None:
             if ids.shape[1] > config.context:
                 raise ValueError(f"ids: got {ids.shape[1]} positions, wanted at most context = {config.context}")
-            x = x + self._used("positions")[: ids.shape[1]]
-        return ops.dropout(x, config.embedding_dropout, self.training)
+            table = self._used("positions")
+            x = x + (table if ids.shape[1] == len(table) else table[: ids.shape[1]])
+        return x
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden) if self.head else ops.matmul(hidden, self.tokens._used("weight"), transpose_b=True)
@@ -181,13 +188,24 @@ class Decoder(LanguageModel):
         is_balanced = self.training and config.aux_loss_weight != 0
         found: list[Routing] | None = [] if is_balanced or routings is not None else None
         hidden = self.hidden_states(ids, None, found, positions=positions, segment_ids=segment_ids)
-        if hidden.size // config.width * config.vocabulary <= MAX_WHOLE_LOGITS or (self.head and self.head._hooks):
-            loss = ops.cross_entropy(self.logits(hidden), labels)
+        output, has_own_head = self.head or self.tokens, self.head is not None and not is_bare_head(self.head)
+        is_plain = not has_own_head and getattr(self.logits, "__func__", None) is Decoder.logits
+        if not has_own_head and not self._has_room_for_logits(hidden):
+            loss = ops.linear_cross_entropy(hidden, output._used("weight"), labels)
+        elif is_plain and needs_padding(output.weight) and not output._splits("weight", 0):
+            loss = padded_cross_entropy(hidden, output._used("weight"), labels)
         else:
-            loss = ops.linear_cross_entropy(hidden, (self.head or self.tokens)._used("weight"), labels)
+            loss = ops.cross_entropy(self.logits(hidden), labels)
         if routings is not None:
             routings += found or []
         return loss + self._aux_loss(found) * config.aux_loss_weight if found and is_balanced else loss
+
+    def _has_room_for_logits(self, hidden: Tensor) -> bool:
+        config, limit = self.config, MAX_WHOLE_LOGITS
+        saved = SAVED_PER_LAYER * config.layers * config.width if hidden.requires_grad and not config.recompute else 0
+        if 2 * config.vocabulary <= saved:
+            limit *= ROOM_BESIDE_ACTIVATIONS
+        return hidden.size // config.width * config.vocabulary <= limit
 
     def _aux_loss(self, routings: list[Routing]) -> Tensor:
         config, layers = self.config, len(routings)

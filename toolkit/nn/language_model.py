@@ -11,7 +11,7 @@ import numpy as np
 from toolkit.core.arguments import check_integer, check_number
 from toolkit.core.tape import no_grad
 from toolkit.nn.layers import Linear
-from toolkit.nn.module import Module
+from toolkit.nn.module import Module, runs_plainly
 
 
 class LanguageModel(Module):
@@ -19,6 +19,11 @@ class LanguageModel(Module):
 
     head: Linear | None
     """None if the token table also gives the logits."""
+
+
+def is_bare_head(head: Linear) -> bool:
+    """Whether a loss may multiply by its weight, in place of calling it."""
+    return runs_plainly(head, Linear) and head.bias is None
 
 
 def evaluation_of(model: Module) -> Callable[[], contextlib.AbstractContextManager[None]]:

@@ -8,7 +8,8 @@ from typing import Any
 from toolkit import ops
 from toolkit.core.tensor import Tensor
 from toolkit.nn.layers import Linear
-from toolkit.nn.module import Module
+from toolkit.nn.module import Module, runs_plainly
+from toolkit.ops.matmul.feed_forward import activate, project
 
 ACTIVATIONS = ("gelu", "swiglu")
 
@@ -48,4 +49,18 @@ class MLP(Module):
         self.down = Linear(hidden, width, bias, dtype, device, std)
 
     def forward(self, x: Any) -> Tensor:
-        return self._placed("output", two_layers(self._placed("input", x), self.gate, self.up, self.down))
+        x, up, down = self._placed("input", x), self.up, self.down
+        if not self._can_fuse(x):
+            return self._placed("output", two_layers(x, self.gate, up, down))
+        gate = None if self.gate is None else self.gate(x)
+        hidden = activate(x, up._used("weight"), up._used("bias"), gate)
+        return self._placed("output", project(hidden, down._used("weight"), down._used("bias")))
+
+    def _can_fuse(self, x: Any) -> bool:
+        """Whether the activation may happen in the products. Not if they would give it partial sums."""
+        layers = (self.up, self.down) if self.gate is None else (self.up, self.down, self.gate)
+        if not isinstance(x, Tensor) or not all(runs_plainly(layer, Linear) for layer in layers):
+            return False
+        if x.shape[-1:] != self.up.weight.shape[1:]:
+            return False  # the layer says what is wrong
+        return not (x.spec.splits[-1] or self.up._splits("weight", 1) or self.down._splits("weight", 0))

@@ -282,6 +282,11 @@ class Module:
         """A parameter as `forward` needs it: gathered, if the strategy stores it sharded."""
         return self._placed(name, getattr(self, name))
 
+    def _splits(self, name: str, axis: int) -> bool:
+        """Whether `_used` gives a parameter that is split along that axis."""
+        gathered = self._constraints[name][1] if name in self._constraints else ()
+        return any(dim not in gathered for dim in getattr(self, name).spec.splits[axis])
+
     @reprlib.recursive_repr()
     def __repr__(self) -> str:
         own = [f"{slot.key}={slot.tensor.spec}" for slot in self._slots() if slot.module is self and slot.is_saved]
@@ -298,3 +303,9 @@ def _is_held(slot: Slot) -> bool:
     if "." in slot.key:  # it is in a container, where results are often collected
         return slot.tensor._is_parameter
     return slot.tensor._node is None or slot.module._saves.get(slot.key, False)
+
+
+def runs_plainly(layer: Any, kind: Any) -> bool:
+    """Whether calling `layer` is just `kind.forward`, so that its parent may fuse that work with a neighbour's."""
+    is_inherited = getattr(getattr(layer, "forward", None), "__func__", None) is kind.forward
+    return is_inherited and type(layer).__call__ is Module.__call__ and not layer._hooks

@@ -11,14 +11,15 @@ from toolkit import ops
 from toolkit.core.arguments import check_integer, check_number, check_shape
 from toolkit.core.tensor import Tensor
 from toolkit.nn.initial import Initializer, check_sizes
-from toolkit.nn.language_model import LanguageModel, choose_tokens, evaluation_of, prompt_of
+from toolkit.nn.language_model import LanguageModel, choose_tokens, evaluation_of, is_bare_head, prompt_of
 from toolkit.nn.layers import Embedding, LayerNorm, Linear
 from toolkit.nn.mlp import MLP
-from toolkit.nn.module import Module, on_device_of
+from toolkit.nn.module import Module, on_device_of, runs_plainly
 from toolkit.nn.moe import MoE, Routing
+from toolkit.nn.stream import Stream, through_blocks
 from toolkit.ops.attention.op import packed_attention
+from toolkit.ops.loss.padded_logits.op import needs_padding, padded_cross_entropy
 from toolkit.ops.matmul.op import contract
-from toolkit.program.recompute import recompute
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,14 +110,22 @@ class Block(Module):
         )
 
     def forward(self, x: Tensor, cache: dict[Any, Any] | None = None, routings: list[Routing] | None = None) -> Tensor:
-        x = x + ops.dropout(self.attention(self.attention_norm(x), cache), self.dropout, self.training)
-        normalised = self.feed_forward_norm(x)
+        return self._extend(Stream(x), cache, routings).total()
+
+    def _extend(self, stream: Stream, cache: dict[Any, Any] | None, routings: list[Routing] | None) -> Stream:
+        rate = self.dropout if self.training else 0.0
+        normalised, x = stream.normalised(self.attention_norm)
+        normalised, x = Stream(self.attention(normalised, cache), x, rate).normalised(self.feed_forward_norm)
         if routings is not None and isinstance(self.feed_forward, MoE):
             update, routing = self.feed_forward(normalised, return_routing=True)
             routings.append(routing)
         else:
             update = self.feed_forward(normalised)
-        return x + ops.dropout(update, self.dropout, self.training)
+        return Stream(update, x, rate)
+
+    def _count_dropouts(self) -> int:
+        in_attention = type(self.attention) is SelfAttention and self.attention.training and self.attention.dropout > 0
+        return 2 * (self.training and self.dropout > 0) + in_attention
 
 
 class Transformer(LanguageModel):
@@ -139,6 +148,12 @@ class Transformer(LanguageModel):
 
         A list passed as `routings` receives each MoE layer's `Routing`.
         """
+        return self._logits(*self._hidden_states(ids, cache, routings))
+
+    def _hidden_states(
+        self, ids: Any, cache: dict[Any, Any] | None, routings: list[Routing] | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """What the logits are made from, and the token table if it has been gathered for that too."""
         ids = on_device_of(self.positions, ids)
         check_shape("ids", ids, "batch", "length")
         start = cache.get("length", 0) if cache else 0
@@ -153,12 +168,13 @@ class Transformer(LanguageModel):
             rows = ops.embedding(ids, table, self.tokens.padding_idx, self.tokens.sparse)
         positions = self._used("positions")
         x = self._placed("embedded", rows) + (positions if ids.shape[1] == len(positions) else positions[start:stop])
-        x = ops.dropout(x, self.config.dropout, self.training)
-        for block in self.blocks:
-            x = (recompute(block) if self.config.recompute else block)(x, cache, routings)
+        stream = Stream(x, None, self.config.dropout if self.training else 0.0)
+        x = through_blocks(stream, self.blocks, Block, self.config.recompute, self.norm, cache, routings)
         if cache is not None:
             cache["length"] = stop
-        x = self._placed("final", self.norm(x))
+        return self._placed("final", x), table
+
+    def _logits(self, x: Tensor, table: Tensor | None) -> Tensor:
         if self.head:
             return self.head(x)
         return ops.matmul(x, self.tokens._used("weight") if table is None else table, transpose_b=True)
@@ -166,7 +182,13 @@ class Transformer(LanguageModel):
     def loss(self, ids: Any, labels: Any, routings: list[Routing] | None = None) -> Tensor:
         """The mean cross-entropy; in training, plus the weighted mean of the MoE layers' auxiliary losses."""
         found: list[Routing] = []
-        loss = ops.cross_entropy(self(ids, routings=found), labels)
+        output = self.head or self.tokens
+        is_plain = runs_plainly(self, Transformer) and (self.head is None or is_bare_head(self.head))
+        if is_plain and needs_padding(output.weight) and not output._splits("weight", 0):
+            x, table = self._hidden_states(ids, None, found)
+            loss = padded_cross_entropy(x, output._used("weight") if table is None else table, labels)
+        else:
+            loss = ops.cross_entropy(self(ids, routings=found), labels)
         if routings is not None:
             routings += found
         if found and self.training:

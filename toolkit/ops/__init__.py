@@ -2,9 +2,12 @@
 
 import toolkit.core.random
 import toolkit.ops.attention.cache.op
+import toolkit.ops.attention.packing.op
+import toolkit.ops.loss.padded_logits.op
 import toolkit.ops.matmul.feed_forward
 import toolkit.ops.methods
 import toolkit.ops.moe.assign.op
+import toolkit.ops.norm.add_norm.op
 import toolkit.ops.norm.residual.op
 import toolkit.ops.optim.clip.op
 import toolkit.ops.optim.sparse.op

@@ -40,6 +40,7 @@ functions.conform = memory.conform
 functions.assign = memory.assign
 functions.update = memory.update
 functions.accumulate = memory.accumulate
+functions.add_three = arithmetic.add_three
 functions.accumulate_in_float32 = running_sum.accumulate_in_float32
 
 functions.add = arithmetic.add

@@ -5,6 +5,7 @@ from scipy import special
 
 import toolkit as tk
 from tests.ops.row import EVERY_DTYPE, EVERY_FLOAT, Row, distinct, positive
+from toolkit.ops.elementwise.arithmetic import add_three
 
 
 def operation(name, formula, *inputs, **options):
@@ -43,6 +44,7 @@ LOGIC = {"grad": False, "dtypes": (np.dtype(bool), tk.float32, tk.int64)}
 NONZERO = np.array([3, -2, 1, -1, 5, 4])
 
 ROWS = [
+    Row("three terms", lambda lib, *terms: add_three(*terms), lambda a, b, c: a + b + c, *[(4, 6)] * 3, torch=False),
     operation("add", operator.add, (4, 6), (6,)),
     operation("subtract", operator.sub, (4, 1), (4, 6)),
     operation("multiply", operator.mul, (4, 6), (4, 1), stepwise=True),

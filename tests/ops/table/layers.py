@@ -7,7 +7,11 @@ from tests.ops import attention_reference, references
 from tests.ops.references import dropout_mask
 from tests.ops.row import SEED, Row
 from toolkit.ops.attention.op import packed_attention
+from toolkit.ops.attention.packing.op import pack_op
+from toolkit.ops.loss.padded_logits.op import padded_cross_entropy
+from toolkit.ops.norm.add_norm.op import add_layer_norm_op
 from toolkit.ops.norm.residual.op import bias_dropout_residual_op
+from toolkit.ops.norm.rms_norm.op import rms_norm_op
 
 IDS = np.array([[0, 6, 2, 2], [5, 1, 6, 3], [4, 4, 0, 1]], np.int32)
 
@@ -27,6 +31,25 @@ def residual_reference(x, bias, skipped, *norm):
     return references.layer_norm(summed, *norm, saved=summed.rounded())[0] if norm else summed
 
 
+def both(out, summed, *statistics):
+    """Each result alone, and one that sends gradients to both at once."""
+    return out, summed, out + summed
+
+
+def add_layer_norm(lib, x, skipped, scale, bias):
+    return both(*add_layer_norm_op(x, skipped, np.array([SEED, 0]), scale, bias, rate=0.25, keep_scale=1 / 0.75))
+
+
+def add_layer_norm_reference(summed, scale, bias):
+    summed = summed.rounded()
+    return both(references.layer_norm(summed, scale, bias)[0].rounded(), summed)
+
+
+def add_rms_norm_reference(summed, scale):
+    summed = summed.rounded()
+    return both(references.rms_norm(summed, scale).rounded(), summed)
+
+
 def attention(lib, q, k, v):
     return lib.ops.attention(q, k, v, None, "last", 0.25)
 
@@ -44,6 +67,14 @@ def torch_attention(lib, *qkv):
 def torch_cross_entropy(lib, logits, labels):
     wide = logits.to(lib.promote_types(logits.dtype, lib.float32))
     return lib.nn.functional.cross_entropy(wide.flatten(0, 1), labels.flatten().long(), ignore_index=2)
+
+
+def packed(lib, *parts):
+    return pack_op(*parts, *[None] * (6 - len(parts)))[: len(parts) // 3]
+
+
+def stacked(*parts):
+    return [np.stack(parts[first : first + 3]) for first in range(0, len(parts), 3)]
 
 
 def selected_rows(lib, ids, values):
@@ -75,6 +106,34 @@ ROWS = [
     ),
     Row("residual", residual, residual_reference, (3, 4, 6), (6,), (3, 4, 6), torch=False),
     Row("residual and norm", residual, residual_reference, (3, 4, 6), (6,), (3, 4, 6), (6,), (6,), torch=False),
+    Row(
+        "add_layer_norm",
+        add_layer_norm,
+        lambda x, skipped, *affine: add_layer_norm_reference(dropped(x) + skipped, *affine),
+        *[(3, 4, 6), (3, 4, 6), (6,), (6,)],
+        torch=False,
+    ),
+    Row(
+        "a stream's first layer norm",
+        lambda lib, x, *affine: both(*add_layer_norm_op(x, None, None, *affine)),
+        add_layer_norm_reference,
+        *[(4, 8), (8,), (8,)],
+        torch=False,
+    ),
+    Row(
+        "a stream's rms_norm",
+        lambda lib, x, skipped, scale: both(*rms_norm_op(x, scale, skipped, in_stream=True)),
+        lambda x, skipped, scale: add_rms_norm_reference(x + skipped, scale),
+        *[(4, 8), (4, 8), (8,)],
+        torch=False,
+    ),
+    Row(
+        "a stream's first rms_norm",
+        lambda lib, x, scale: both(*rms_norm_op(x, scale, None, in_stream=True)),
+        add_rms_norm_reference,
+        *[(4, 8), (8,)],
+        torch=False,
+    ),
     Row(
         "attention",
         lambda lib, *qkv: lib.ops.attention(*qkv, causal=True),
@@ -116,4 +175,22 @@ ROWS = [
         torch=torch_cross_entropy,
         casts=True,
     ),
+    Row(
+        "cross_entropy of each row",
+        lambda lib, logits, labels: lib.ops.cross_entropy(logits, labels, reduction="none"),
+        lambda logits, labels: references.cross_entropy(logits, labels, "none"),
+        *[(3, 4, 7), IDS],
+        torch=False,
+        casts=True,
+    ),
+    Row(
+        "padded logits",
+        lambda lib, *inputs: padded_cross_entropy(*inputs),
+        lambda x, weight, labels: references.cross_entropy((x @ weight.mT).rounded(), labels),
+        *[(3, 4, 6), (11, 6), np.where(IDS == 2, -100, IDS + 4)],
+        torch=False,
+        casts=True,
+    ),
+    Row("packed weights", packed, stacked, *[(3, 2, 4)] * 3, *[(3, 2)] * 3, torch=False, exact=True),
+    Row("packed weights alone", packed, stacked, *[(3, 1, 5)] * 3, torch=False, exact=True),
 ]

@@ -138,3 +138,7 @@ def clamp(x: Any, min: Any = None, max: Any = None) -> Tensor:
         return clamp_op(x, -math.inf if min is None else min, math.inf if max is None else max)
     x = x if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)
+
+
+add_three = elementwise("add_three", lambda a, b, c: a + b + c, lambda grad: (grad, grad, grad))
+"""Rounds once, in one pass."""

@@ -26,6 +26,7 @@ from toolkit.ops.reduce.stages import reduce_in_stages
 
 THREADS_PER_MULTIPROCESSOR = 1024  # enough to keep the GPU's memory busy
 LEAST_CHUNK = 128
+LEAST_FLAT_CHUNK = 32 * THREADS  # of single elements, which a whole block shares
 
 
 @device_function
@@ -104,7 +105,7 @@ def _chunk_rule(multiprocessors: int) -> Callable[[int, int, int], int]:
 def _chunk_length(enough_threads: int, outer: int, length: int, inner: int) -> int:
     threads_per_chunk = max(inner, THREADS) if length >= THREADS else inner
     chunks = max(enough_threads // (outer * threads_per_chunk), 1)
-    return max(-(-length // chunks), LEAST_CHUNK * (WARP_SIZE if inner == 1 else 1))
+    return max(-(-length // chunks), LEAST_FLAT_CHUNK if inner == 1 else LEAST_CHUNK)
 
 
 def _run_stage(

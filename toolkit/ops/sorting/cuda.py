@@ -30,6 +30,8 @@ from toolkit.kernel import (
 WARPS = THREADS // WARP_SIZE
 TILE = 256
 """The entries that one warp ranks."""
+MAX_RUN = 40
+"""Up to so many values for each thread, one block scans them all, which saves two launches."""
 DIGIT_BITS = 8
 DIGIT_MASK = (1 << DIGIT_BITS) - 1
 WHOLE_KEY = 2**31 - 1
@@ -41,13 +43,11 @@ def grid_warp_index():
     return uint32(uint32(cuda.blockIdx.x) * WARPS + warp_index())
 
 
-@cuda.jit
-def scan_blocks(values, block_totals):
-    """One thread per value. It becomes the sum of the values before it in its block."""
+@device_function
+def running_sum(value):
+    """The sum of the values of the block's threads, up to and including this one."""
     warp_totals = cuda.shared.array(WARPS, int32)
-    index, lane = thread_index(), lane_index()
-    value = load(values, index) if index < values.size else int32(0)
-    running = value
+    running, lane = value, lane_index()
     for level in range(5):
         below = cuda.shfl_up_sync(FULL_MASK, running, 1 << level)
         if lane >= 1 << level:
@@ -57,6 +57,29 @@ def scan_blocks(values, block_totals):
     cuda.syncthreads()
     for warp in rolled(warp_index()):
         running = int32(running + warp_totals[warp])
+    return running
+
+
+@cuda.jit
+def scan_runs(values, length):
+    """One block for all the values, and a thread for each run of this length."""
+    first, total = cuda.threadIdx.x * length, int32(0)
+    end = min(first + length, values.size)
+    for index in range(first, end):
+        total = int32(total + load(values, index))
+    before = int32(running_sum(total) - total)
+    for index in range(first, end):
+        value = load(values, index)
+        store(values, index, before)
+        before = int32(before + value)
+
+
+@cuda.jit
+def scan_blocks(values, block_totals):
+    """One thread per value. It becomes the sum of the values before it in its block."""
+    index = thread_index()
+    value = load(values, index) if index < values.size else int32(0)
+    running = running_sum(value)
     if index < values.size:
         store(values, index, running - value)
     if cuda.threadIdx.x == THREADS - 1:
@@ -73,6 +96,8 @@ def add_block_starts(values, block_starts):
 def exclusive_scan(ctx: Context, values: DeviceArray) -> None:
     """Replace each int32 value with the sum of those before it."""
     blocks = blocks_for(values.size)
+    if 1 < blocks <= MAX_RUN:
+        return ctx.launch(scan_runs, 1, THREADS, values, blocks)
     totals = ctx.empty((blocks,), np.int32)
     ctx.launch(scan_blocks, blocks, THREADS, values, totals)
     if blocks > 1:

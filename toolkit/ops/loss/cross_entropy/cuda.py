@@ -1,5 +1,7 @@
 """One block per row. With an odd vocabulary a row starts anywhere, so it is cut at the 128-bit boundaries of the whole
 array: a *body* of aligned vectors, and at most a vector's worth of single elements at each *edge*.
+
+Rows lie `stride` elements apart. What follows a row's `columns` is padding, whose gradient is zero.
 """
 
 from __future__ import annotations
@@ -55,11 +57,23 @@ def _forward_kernel(width: int, compute: Any) -> Any:
 
     @cuda.jit(launch_bounds=(THREADS, 2))  # left to choose, the assembler spills float64 to fit more blocks
     def cross_entropy(
-        logits, labels, shift, total, picked, counted, largest, errors, columns, first_class, classes, ignore_index
+        logits,
+        labels,
+        shift,
+        total,
+        picked,
+        counted,
+        largest,
+        errors,
+        stride,
+        columns,
+        first_class,
+        classes,
+        ignore_index,
     ):
         """Each thread keeps a running maximum and a sum of exponentials below it, so the row is read once."""
         row = uint32(cuda.blockIdx.x)
-        first, label = uint32(row * columns), int64(load(labels, row))
+        first, label = uint32(row * stride), int64(load(labels, row))
         is_counted = label != ignore_index and 0 <= label < classes
         top = lowest if shift is None else load(shift, row)
         # An ignored row's total is 1, all of it from the shard with class 0.
@@ -96,11 +110,21 @@ def _forward_kernel(width: int, compute: Any) -> Any:
 def _backward_kernel(width: int, compute: Any) -> Any:
     @cuda.jit(launch_bounds=(THREADS, 2))
     def cross_entropy_backward(
-        logits, labels, largest, total_grad, picked_grad, logits_grad, columns, first_class, classes, ignore_index
+        logits,
+        labels,
+        largest,
+        total_grad,
+        picked_grad,
+        logits_grad,
+        stride,
+        columns,
+        first_class,
+        classes,
+        ignore_index,
     ):
         """logits_grad = exp(logits - largest) * total_grad, plus picked_grad at the label."""
         row = uint32(cuda.blockIdx.x)
-        first, label = uint32(row * columns), int64(load(labels, row))
+        first, label = uint32(row * stride), int64(load(labels, row))
         is_counted = label != ignore_index and 0 <= label < classes
         top, factor = load(largest, row), load(total_grad, row)
         index, body_end, edge, has_edge = _cut(first, columns, width)
@@ -112,6 +136,9 @@ def _backward_kernel(width: int, compute: Any) -> Any:
                 grads = map_vector(math.exp, load_vector(logits, index, width) - top) * factor
             store(logits_grad, index, grads)
             index = uint32(index + cuda.blockDim.x * width)
+
+        if columns + cuda.threadIdx.x < stride:
+            store(logits_grad, first + columns + cuda.threadIdx.x, compute(0))
 
         # The label's element is written again, which keeps a test for it out of the loop.
         cuda.syncthreads()
@@ -125,7 +152,7 @@ def _backward_kernel(width: int, compute: Any) -> Any:
 def _launch(ctx: Context, kernel_for: Any, settings: tuple[int, ...], logits: Any, labels: Any, *others: Any) -> None:
     kernel = kernel_for(VECTOR_BYTES // logits.dtype.itemsize, compute_dtype(logits.dtype).type)
     threads = WARP_SIZE if settings[0] <= NARROW_ROW else THREADS
-    ctx.launch(kernel, labels.size, threads, *flat(logits, labels, *others), *settings)
+    ctx.launch(kernel, labels.size, threads, *flat(logits, labels, *others), logits.shape[-1], *settings)
 
 
 def find_terms(ctx: Context, settings: tuple[int, ...], *arrays: Any) -> None:

@@ -13,6 +13,7 @@ from toolkit.core.call import Call
 from toolkit.core.context import Context
 from toolkit.core.creation import as_tensors
 from toolkit.core.op import Op, TensorType, launchers
+from toolkit.core.reshard import move
 from toolkit.core.tape import no_grad
 from toolkit.core.tensor import Tensor
 from toolkit.devices.errors import error_code
@@ -100,8 +101,10 @@ _row_losses = elementwise(
     lambda total, picked: math.log(total) - picked,
     lambda grad, total, picked: (grad / total, -grad),
 )
-_mean_loss = elementwise(
-    "cross_entropy_mean", lambda loss, rows: loss / max(rows, 1), lambda grad, loss, rows: (grad / max(rows, 1), None)
+_shares_of_mean = elementwise(
+    "cross_entropy_mean",
+    lambda total, picked, rows: (math.log(total) - picked) / max(rows, 1),
+    lambda grad, total, picked, rows: (grad / max(rows, 1) / total, -grad / max(rows, 1), None),
 )
 
 
@@ -128,10 +131,11 @@ def check_reduction(reduction: str) -> None:
 
 
 def reduced_loss(total: Tensor, picked: Tensor, counted: Tensor, reduction: str) -> Tensor:
+    if reduction == "mean":
+        loss = _shares_of_mean(total, picked, counted.sum()).sum()
+        return move(loss, loss.spec.reduced(), "cross_entropy_mean", "every device gets the mean loss")
     losses = _row_losses(total, picked)
-    if reduction == "none":
-        return losses
-    return losses.sum() if reduction == "sum" else _mean_loss(losses.sum(), counted.sum())
+    return losses if reduction == "none" else losses.sum()
 
 
 def _largest(logits: Tensor) -> Tensor:

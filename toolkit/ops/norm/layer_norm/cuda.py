@@ -143,11 +143,11 @@ def backward_sums(layout, x, out_grad, first, columns, mean, rstd, scale, smem_s
 @functools.cache
 def _backward_kernel(layout: RowLayout) -> Any:
     HELD, STAGED, REDUCED = layout.held, cuda_rows.staged_length(layout), cuda_rows.reduce_length(layout)
-    compute = layout.compute
+    compute, finish_sums = layout.compute, cuda_rows.sums_finisher(layout)
 
-    @cuda.jit(launch_bounds=THREADS)
+    @cuda.jit(launch_bounds=layout.launch_bounds(96))
     def layer_norm_backward(
-        x_grad, scale_blocks, bias_blocks, x, scale, mean, var_or_rstd, out_grad, scratch, settings
+        x_grad, arrivals, scale_blocks, bias_blocks, x, scale, mean, var_or_rstd, out_grad, scratch, settings
     ):
         """Rows are shared out as in the forward kernel, and x and out_grad are read once.
 
@@ -180,6 +180,7 @@ def _backward_kernel(layout: RowLayout) -> Any:
 
         write_sums(layout, scale_blocks, scale_sums, columns, smem_reduce)
         write_sums(layout, bias_blocks, bias_sums, columns, smem_reduce)
+        finish_sums(arrivals, scale_blocks, bias_blocks, None)
 
     return layer_norm_backward
 
@@ -198,12 +199,11 @@ def backward(ctx: Context, *arrays: Any, epsilon: float = 1e-5, begin_norm_axis:
     columns = math.prod(arrays[0].shape[begin_norm_axis:])
     x, scale, _, mean, var_or_rstd, out_grad, x_grad, *grads = flat(*arrays)
     layout = row_layout(columns, x.dtype)
-    blocks = layout.blocks(mean.size, cuda_rows.BACKWARD_ROWS)
-    block_sums = cuda_rows.block_sums_for(ctx, layout, blocks, *grads)
+    blocks = cuda_rows.backward_blocks(layout, mean.size)
+    block_sums = cuda_rows.with_block_sums(ctx, layout, blocks, *grads)
     settings = (uint32(columns), layout.compute(epsilon), "invvar" in ctx.op.arguments)
     args = (x_grad, *block_sums, x, scale, mean, var_or_rstd, out_grad, layout.scratch(ctx, blocks, 4), settings)
     ctx.launch(_backward_kernel(layout), blocks, layout.block, *args)
-    cuda_rows.finish_sums(ctx, block_sums, *grads)
 
 
 def fast_backward(ctx: Context, x: Any, scale: Any, *others: Any, epsilon: float = 1e-5) -> None:

@@ -52,21 +52,40 @@ def residual_rows(start, stop, x, bias, residual, scale, shift, out, summed, mea
 
 @kernel
 def residual_backward_rows(
-    start, stop, out_grad, scale, summed, mean, variance, x_grad, grad, task_sums, rows_per_task, epsilon, dropping
+    start,
+    stop,
+    out_grad,
+    scale,
+    summed,
+    mean,
+    variance,
+    later_grad,
+    x_grad,
+    grad,
+    task_sums,
+    rows_per_task,
+    epsilon,
+    dropping,
 ):
     """A task takes a run of rows, and sums their parameter gradients on its own.
 
-    `grad` is the gradient of the sum: an output after a layer norm, and otherwise out_grad itself.
+    `grad` is the gradient of the sum: an output after a layer norm, and otherwise out_grad itself. It gains
+    `later_grad`, from the sum's other uses.
     """
     columns = scale.size
     for task in range(start, stop):
         bias_sums = cleared_sums(task_sums, 0, task)
         scale_sums, shift_sums = cleared_sums(task_sums, 1, task), cleared_sums(task_sums, 2, task)
-        for row in range(task * rows_per_task, min((task + 1) * rows_per_task, x_grad.size // columns)):
+        for row in range(task * rows_per_task, min((task + 1) * rows_per_task, grad.size // columns)):
             if summed.size:
                 first, rstd = row * columns, inverse_deviation(variance[row], epsilon)
                 normalise_backward(grad, scale_sums, shift_sums, summed, out_grad, first, scale, mean[row], rstd, False)
-            _drop_row(x_grad, grad, None, None, bias_sums, row, columns, dropping)
+            for index in range(row * columns, min((row + 1) * columns, later_grad.size), simd.lanes(grad)):
+                count = (row + 1) * columns - index
+                simd.prefetch(later_grad, index + steps.ROWS_AHEAD * columns)
+                add_to(grad, index, count, simd.load_part(later_grad, index, count, 0))
+            if x_grad.size:
+                _drop_row(x_grad, grad, None, None, bias_sums, row, columns, dropping)
 
 
 def _settings(
@@ -82,8 +101,7 @@ def _or_empty(dtype: np.dtype, *arrays: Any) -> list[np.ndarray]:
     return [np.empty(0, dtype) if array is None else array for array in flat(*arrays)]
 
 
-@in_float32
-def forward(ctx: Context, *arrays: Any, **attrs: Any) -> None:
+def add_and_normalise(ctx: Context, *arrays: Any, **attrs: Any) -> None:
     x, bias, residual, key, scale, shift, *outputs = arrays
     columns = x.shape[-1]
     scale, shift = steps.parameter(ctx, scale, 1, columns, x.dtype), steps.parameter(ctx, shift, 0, columns, x.dtype)
@@ -91,15 +109,22 @@ def forward(ctx: Context, *arrays: Any, **attrs: Any) -> None:
     ctx.parallel(residual_rows, x.size // columns, *args, cost=6 * x.size)
 
 
-@in_float32
-def backward(ctx: Context, *arrays: Any, **attrs: Any) -> None:
+def gradients(ctx: Context, later_grad: Any, *arrays: Any, **attrs: Any) -> None:
     out_grad, _, key, scale, _, summed, mean, variance, x_grad, bias_grad, summed_grad, *ln_grads = arrays
     columns, dtype = out_grad.shape[-1], out_grad.dtype
     scale = steps.parameter(ctx, scale, 1, columns, dtype)
     tasks, rows_per_task = steps.split_rows(math.prod(out_grad.shape[:-1]))
     task_sums = ctx.empty((3, tasks, columns), dtype)
     grad = out_grad if summed is None else summed_grad
-    args = _or_empty(dtype, out_grad, scale, summed, mean, variance, x_grad, grad)
+    args = _or_empty(dtype, out_grad, scale, summed, mean, variance, later_grad, x_grad, grad)
     settings = (rows_per_task, *_settings(ctx, out_grad, key, **attrs))
     ctx.parallel(residual_backward_rows, tasks, *args, task_sums, *settings, cost=6 * out_grad.size)
     steps.finish_sums(ctx, task_sums, bias_grad, *ln_grads)
+
+
+forward = in_float32(add_and_normalise)
+
+
+@in_float32
+def backward(ctx: Context, *arrays: Any, **attrs: Any) -> None:
+    gradients(ctx, None, *arrays, **attrs)

@@ -31,7 +31,7 @@ from toolkit.ops.norm.layer_norm.cuda import backward_sums, centre, inverse_std,
 
 
 @device_function
-def _read_key(key):
+def read_key(key):
     """Whether there is a key, and its two words, which then stay in registers."""
     if key is None:
         return False, (int64(0), int64(0))
@@ -39,13 +39,13 @@ def _read_key(key):
 
 
 @device_function
-def _global_row(row, dropping):
+def global_row_of(row, dropping):
     first_row, row_axes, _, _, _ = dropping
     return first_row + strided_offset(row, row_axes)
 
 
 @device_function
-def _drop(vector, own_key, global_row, column, dropping):
+def drop(vector, own_key, global_row, column, dropping):
     _, _, first_column, threshold, keep_scale = dropping
     has_key, key = own_key
     if not has_key:
@@ -70,16 +70,16 @@ def _forward_kernel(layout: RowLayout, has_norm: bool) -> Any:
         stage(layout, shift, smem_shift)
         cuda.syncthreads()
 
-        own_key = _read_key(key)
+        own_key = read_key(key)
         for row in layout.rows(rows):
-            first, global_row = uint32(row * columns), _global_row(row, dropping)
+            first, global_row = uint32(row * columns), global_row_of(row, dropping)
             for slot in layout.loop(layout.slots):
                 column, index, is_inside = layout.locate(slot, columns)
                 if is_inside:
                     biased = load_vector(x, first + column, layout.width) + parameter(
                         layout, bias, smem_bias, column, 0
                     )
-                    acc = _drop(biased, own_key, global_row, column, dropping)
+                    acc = drop(biased, own_key, global_row, column, dropping)
                     if residual is not None:
                         acc += load_vector(residual, first + column, layout.width)
                     store(values, index, acc)
@@ -100,12 +100,12 @@ def _forward_kernel(layout: RowLayout, has_norm: bool) -> Any:
 @functools.cache
 def _backward_kernel(layout: RowLayout, has_norm: bool) -> Any:
     HELD, STAGED, REDUCED = layout.held, cuda_rows.staged_length(layout), cuda_rows.reduce_length(layout)
-    compute = layout.compute
+    compute, finish_sums = layout.compute, cuda_rows.sums_finisher(layout)
 
     @cuda.jit(launch_bounds=layout.launch_bounds(48 if has_norm else 112))
     def bias_dropout_residual_backward(
-        out_grad, key, scale, summed, mean, variance, x_grad, summed_grad, bias_blocks, scale_blocks, shift_blocks,
-        scratch, settings,
+        out_grad, key, scale, summed, mean, variance, x_grad, summed_grad, arrivals, bias_blocks, scale_blocks,
+        shift_blocks, scratch, settings,
     ):  # fmt: skip
         """One warp or block per row: back through the layer norm to summed_grad, then the same mask to x_grad."""
         rows, columns, epsilon, dropping = settings
@@ -119,9 +119,9 @@ def _backward_kernel(layout: RowLayout, has_norm: bool) -> Any:
         stage(layout, scale, smem_scale)
         cuda.syncthreads()
 
-        own_key, held = _read_key(key), (x_hats, x_hat_grads, scale_sums, shift_sums)
+        own_key, held = read_key(key), (x_hats, x_hat_grads, scale_sums, shift_sums)
         for row in layout.rows(rows):
-            first, global_row = uint32(row * columns), _global_row(row, dropping)
+            first, global_row = uint32(row * columns), global_row_of(row, dropping)
             if summed is None:
                 read_row(layout, x_hat_grads, out_grad, first, columns)
             else:
@@ -136,19 +136,20 @@ def _backward_kernel(layout: RowLayout, has_norm: bool) -> Any:
                     if summed is not None:
                         grad = (grad - grad_mean - load_vector(x_hats, index, layout.width) * dot_mean) * rstd
                         store(summed_grad, first + column, grad)
-                    dropped = _drop(grad, own_key, global_row, column, dropping)
+                    dropped = drop(grad, own_key, global_row, column, dropping)
                     store(x_grad, first + column, dropped)
                     add_to(bias_sums, index, dropped)
 
         write_sums(layout, bias_blocks, bias_sums, columns, smem_reduce)
         write_sums(layout, scale_blocks, scale_sums, columns, smem_reduce)
         write_sums(layout, shift_blocks, shift_sums, columns, smem_reduce)
+        finish_sums(arrivals, bias_blocks, scale_blocks, shift_blocks)
 
     return bias_dropout_residual_backward
 
 
-def _lay_out(
-    ctx: Context, x: Any, max_rows: int, rate: float = 0.0, keep_scale: float = 1.0, epsilon: float | None = None
+def lay_out(
+    ctx: Context, x: Any, is_backward: bool, rate: float = 0.0, keep_scale: float = 1.0, epsilon: float | None = None
 ) -> tuple[RowLayout, int, tuple[Any, ...]]:
     """The layout, the blocks, and either kernel's settings."""
     rows, columns, shard = math.prod(x.shape[:-1]), x.shape[-1], global_rows(ctx, ctx.op.inputs[0], x.shape)
@@ -160,20 +161,23 @@ def _lay_out(
         uint32(dropout_threshold(rate)),
     )
     settings = (uint32(rows), uint32(columns), layout.compute(epsilon or 0), (*mask, layout.compute(keep_scale)))
-    return layout, layout.blocks(rows, max_rows), settings
+    return (
+        layout,
+        cuda_rows.backward_blocks(layout, rows) if is_backward else layout.blocks(rows, cuda_rows.FORWARD_ROWS),
+        settings,
+    )
 
 
 def forward(ctx: Context, x: Any, *others: Any, **attrs: Any) -> None:
-    layout, blocks, settings = _lay_out(ctx, x, cuda_rows.FORWARD_ROWS, **attrs)
+    layout, blocks, settings = lay_out(ctx, x, False, **attrs)
     kernel = _forward_kernel(layout, attrs.get("epsilon") is not None)
     ctx.launch(kernel, blocks, layout.block, *flat(x, *others), layout.scratch(ctx, blocks), settings)
 
 
 def backward(ctx: Context, *arrays: Any, **attrs: Any) -> None:
-    layout, blocks, settings = _lay_out(ctx, arrays[0], cuda_rows.BACKWARD_ROWS, **attrs)
+    layout, blocks, settings = lay_out(ctx, arrays[0], True, **attrs)
     out_grad, _, key, scale, _, summed, mean, variance, x_grad, bias_grad, summed_grad, *ln_grads = flat(*arrays)
-    block_sums = cuda_rows.block_sums_for(ctx, layout, blocks, bias_grad, *ln_grads)
+    block_sums = cuda_rows.with_block_sums(ctx, layout, blocks, bias_grad, *ln_grads)
     args = (out_grad, key, scale, summed, mean, variance, x_grad, summed_grad, *block_sums)
     kernel = _backward_kernel(layout, summed is not None)
     ctx.launch(kernel, blocks, layout.block, *args, layout.scratch(ctx, blocks, 5), settings)
-    cuda_rows.finish_sums(ctx, block_sums, bias_grad, *ln_grads)

@@ -7,6 +7,7 @@ from typing import Any
 from toolkit.core.context import Context
 from toolkit.core.widen import in_float32
 from toolkit.devices.arrays import flat
+from toolkit.dtypes import HALVES
 from toolkit.ops.norm import cpu_rows
 from toolkit.ops.norm.cpu_rows import ROWS_AHEAD, add_to, cleared_sums, inverse_deviation, mean_of_terms
 from toolkit.simd import vectors as simd
@@ -63,8 +64,18 @@ def rms_norm_backward_rows(
     simd.fence()
 
 
+def forward(ctx: Context, *arrays: Any, epsilon: float = 1e-6, in_stream: bool = False) -> None:
+    x, scale, residual, out, summed = arrays
+    if in_stream and (residual is None or x.dtype in HALVES):
+        ctx.device.copy_whole(summed, x)
+        if residual is not None:
+            ctx.device.accumulate(summed, residual)
+        arrays = summed, scale, None, out, None
+    _forward(ctx, *arrays, epsilon=epsilon)
+
+
 @in_float32
-def forward(ctx: Context, *arrays: Any, epsilon: float = 1e-6) -> None:
+def _forward(ctx: Context, *arrays: Any, epsilon: float) -> None:
     columns, streams = arrays[0].shape[-1], is_streamed(arrays[0])
     x, scale, residual, out, summed = flat(*arrays)
     scale = cpu_rows.parameter(ctx, scale, 1, columns, x.dtype)

@@ -20,7 +20,7 @@ from toolkit.core.context import Context
 from toolkit.devices.arrays import flat
 from toolkit.kernel import THREADS, RowLayout, device_function, load_vector, row_layout, store, vector_sum
 from toolkit.ops.norm import cuda_rows
-from toolkit.ops.norm.cuda_rows import add_to, clear, parameter, read_row, stage, write_row, write_sums
+from toolkit.ops.norm.cuda_rows import add_to, clear, parameter, read_row, rounded_like, stage, write_row, write_sums
 from toolkit.ops.norm.layer_norm.cuda import inverse_std
 
 
@@ -33,7 +33,7 @@ def plus(values, array, index):
 
 
 @functools.cache
-def _forward_kernel(layout: RowLayout) -> Any:
+def _forward_kernel(layout: RowLayout, rounds_sum: bool) -> Any:
     HELD, STAGED, compute = layout.held, cuda_rows.staged_length(layout), layout.compute
 
     @cuda.jit(launch_bounds=(THREADS, 2))
@@ -50,6 +50,8 @@ def _forward_kernel(layout: RowLayout) -> Any:
                 column, index, is_inside = layout.locate(slot, columns)
                 if is_inside:
                     own = plus(load_vector(x, first + column, layout.width), residual, first + column)
+                    if rounds_sum:
+                        own = rounded_like(x, own)
                     store(values, index, own)
                     squares += vector_sum(own * own)
             if summed is not None:
@@ -67,10 +69,12 @@ def _forward_kernel(layout: RowLayout) -> Any:
 @functools.cache
 def _backward_kernel(layout: RowLayout) -> Any:
     HELD, STAGED, REDUCED = layout.held, cuda_rows.staged_length(layout), cuda_rows.reduce_length(layout)
-    compute = layout.compute
+    compute, finish_sums = layout.compute, cuda_rows.sums_finisher(layout)
 
     @cuda.jit(launch_bounds=(THREADS, 1))
-    def rms_norm_backward(x_grad, scale_blocks, x, scale, out_grad, summed_grad, scratch, rows, columns, epsilon):
+    def rms_norm_backward(
+        x_grad, arrivals, scale_blocks, x, scale, out_grad, summed_grad, scratch, rows, columns, epsilon
+    ):
         """The same rows. A thread meets the same columns in each, so it also sums scale's gradient for them."""
         smem_scale = cuda.shared.array(STAGED, compute, alignment=16)
         smem_reduce = cuda.shared.array(REDUCED, compute, alignment=16)
@@ -102,6 +106,7 @@ def _backward_kernel(layout: RowLayout) -> Any:
                     store(x_grad, first + column, plus(across * rstd, summed_grad, first + column))
 
         write_sums(layout, scale_blocks, scale_sums, columns, smem_reduce)
+        finish_sums(arrivals, scale_blocks, None, None)
 
     return rms_norm_backward
 
@@ -111,19 +116,18 @@ def _settings(x: Any, epsilon: float) -> tuple[RowLayout, int, uint32, Any]:
     return layout, x.size // x.shape[-1], uint32(x.shape[-1]), layout.compute(epsilon)
 
 
-def forward(ctx: Context, *arrays: Any, epsilon: float = 1e-6) -> None:
+def forward(ctx: Context, *arrays: Any, epsilon: float = 1e-6, in_stream: bool = False) -> None:
     layout, rows, *settings = _settings(arrays[0], epsilon)
     x, scale, residual, out, summed = flat(*arrays)
     blocks = layout.blocks(rows, cuda_rows.FORWARD_ROWS)
     args = (out, summed, x, residual, scale, layout.scratch(ctx, blocks), rows, *settings)
-    ctx.launch(_forward_kernel(layout), blocks, layout.block, *args)
+    ctx.launch(_forward_kernel(layout, in_stream), blocks, layout.block, *args)
 
 
 def backward(ctx: Context, *arrays: Any, epsilon: float = 1e-6) -> None:
     layout, rows, *settings = _settings(arrays[0], epsilon)
     *inputs, x_grad, scale_grad = flat(*arrays)
-    blocks = layout.blocks(rows, cuda_rows.BACKWARD_ROWS)
-    block_sums = cuda_rows.block_sums_for(ctx, layout, blocks, scale_grad)
+    blocks = cuda_rows.backward_blocks(layout, rows)
+    block_sums = cuda_rows.with_block_sums(ctx, layout, blocks, scale_grad)
     args = (x_grad, *block_sums, *inputs, layout.scratch(ctx, blocks, 3), rows, *settings)
     ctx.launch(_backward_kernel(layout), blocks, layout.block, *args)
-    cuda_rows.finish_sums(ctx, block_sums, scale_grad)

@@ -10,10 +10,13 @@ from toolkit.ops.norm.layer_norm.op import Optional, check_types, statistics_typ
 from toolkit.sharding import einsum_rule
 
 
-def _infer(x: TensorType, scale: Optional, residual: Optional, *, epsilon: float = 1e-6) -> tuple[Optional, ...]:
+def _infer(
+    x: TensorType, scale: Optional, residual: Optional, *, epsilon: float = 1e-6, in_stream: bool = False
+) -> tuple[Optional, ...]:
+    """With `in_stream`, as in `add_layer_norm`, there is a `summed` even with no residual, and it is rounded first."""
     statistics_type(x, epsilon, scale=scale)
     check_types(x, residual=residual or x)
-    return x, residual
+    return x, x if in_stream else residual
 
 
 def _infer_grad(
@@ -28,7 +31,8 @@ def _backward(call: Call, out_grad: Tensor | None, summed_grad: Tensor | None) -
     if out_grad is None:
         return summed_grad, None, summed_grad
     normalised = call.x if call.type("residual") is None else call.summed
-    x_grad, scale_grad = rms_norm_grad_op(normalised, call.scale, out_grad, summed_grad, **call.attrs)
+    attrs = {name: value for name, value in call.attrs.items() if name != "in_stream"}
+    x_grad, scale_grad = rms_norm_grad_op(normalised, call.scale, out_grad, summed_grad, **attrs)
     return x_grad, scale_grad, x_grad
 
 

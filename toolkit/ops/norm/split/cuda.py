@@ -104,11 +104,22 @@ def _forward_kernel(layout: RowLayout) -> Any:
 @functools.cache
 def _backward_kernel(layout: RowLayout) -> Any:
     HELD, STAGED, REDUCED = layout.held, cuda_rows.staged_length(layout), cuda_rows.reduce_length(layout)
-    compute = layout.compute
+    compute, finish_sums = layout.compute, cuda_rows.sums_finisher(layout)
 
     @cuda.jit(launch_bounds=(THREADS, 1))
     def split_norm_backward(
-        x_grad, scale_blocks, bias_blocks, x, scale, origin, moments, out_grad, grad_moments, scratch, settings
+        x_grad,
+        arrivals,
+        scale_blocks,
+        bias_blocks,
+        x,
+        scale,
+        origin,
+        moments,
+        out_grad,
+        grad_moments,
+        scratch,
+        settings,
     ):
         """x_grad = (g - mean(g) - x_hat * mean(g * x_hat)) * rstd. A thread also sums for its own columns."""
         rows, columns, epsilon = settings
@@ -135,6 +146,7 @@ def _backward_kernel(layout: RowLayout) -> Any:
                     store(x_grad, first + column, (g - grad_mean - x_hat * along_x_hat) * rstd)
         write_sums(layout, scale_blocks, sums[0], columns, smem_reduce)
         write_sums(layout, bias_blocks, sums[1], columns, smem_reduce)
+        finish_sums(arrivals, scale_blocks, bias_blocks, None)
 
     return split_norm_backward
 
@@ -161,9 +173,8 @@ def forward(ctx: Context, *arrays: Any, epsilon: float) -> None:
 def backward(ctx: Context, *arrays: Any, epsilon: float) -> None:
     layout, rows, columns = _shape(arrays[0])
     x, scale, _, *others, x_grad, scale_grad, bias_grad = flat(*arrays)
-    blocks = layout.blocks(rows, cuda_rows.BACKWARD_ROWS)
-    block_sums = cuda_rows.block_sums_for(ctx, layout, blocks, scale_grad, bias_grad)
+    blocks = cuda_rows.backward_blocks(layout, rows)
+    block_sums = cuda_rows.with_block_sums(ctx, layout, blocks, scale_grad, bias_grad)
     settings = rows, columns, layout.compute(epsilon)
     args = (x_grad, *block_sums, x, scale, *others, layout.scratch(ctx, blocks, 2), settings)
     ctx.launch(_backward_kernel(layout), blocks, layout.block, *args)
-    cuda_rows.finish_sums(ctx, block_sums, scale_grad, bias_grad)
