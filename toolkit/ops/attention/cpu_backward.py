@@ -29,6 +29,7 @@ from toolkit.ops.attention.cpu_tiles import (
     visible_keys,
 )
 from toolkit.simd import vectors as simd
+from toolkit.simd.caches import BLOCKS
 from toolkit.simd.jit import kernel
 from toolkit.simd.lookahead import QUEUE_SIZE
 from toolkit.simd.random import bit_of_each
@@ -48,7 +49,7 @@ from toolkit.simd.tiles import (
 )
 from toolkit.simd.vectors import pointer
 
-QUERY_BLOCK = 128  # smaller than the forward pass's, because five arrays of this many rows must stay in cache
+QUERY_BLOCK = BLOCKS.queries // 2  # less than the forward pass's, as five arrays of this many rows must stay in cache
 TILE_STRIDE = QUERY_BLOCK + 16  # not a power of two, which would put every row in the same cache sets
 KEY_STEP = 2 * TILE_ROWS  # how closely dK and dV follow the causal diagonal
 

@@ -10,13 +10,14 @@ import numpy as np
 
 from toolkit.ops.attention.shapes import MAX_DISTANCE
 from toolkit.simd import vectors as simd
+from toolkit.simd.caches import BLOCKS
 from toolkit.simd.lookahead import expect_rows
 from toolkit.simd.random import keep_bits
 from toolkit.simd.tiles import copy_rows, helper, keep_compact, multiply_panel, pack_panels, panel_width, round_up
 from toolkit.simd.vectors import pointer
 
 KEY_TILE = 64  # one call of keep_bits covers a tile
-QUERY_BLOCK = 256  # queries that share each copy of a key tile
+QUERY_BLOCK = BLOCKS.queries  # queries that share each copy of a key tile
 CHUNK = 32  # tokens for which the range of segment ids is known
 NO_MASK, BOOLEAN_MASK, ADDITIVE_MASK = range(3)
 
