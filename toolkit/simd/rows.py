@@ -42,7 +42,11 @@ def take(source, row, column):
 @inline
 def take_and_prefetch(source, row, column, later_row):
     """`take`, and start on the same part of a row that comes soon: a processor cannot foresee a jump between rows."""
-    simd.prefetch(source, later_row * source.shape[1] + column)
+    index = later_row * source.shape[1] + column
+    if 0 <= later_row - row <= 2:  # in order, so the processor is already bringing it to the second level
+        simd.prefetch(source, index)
+    else:
+        simd.prefetch_far(source, index)
     return take(source, row, column)
 
 

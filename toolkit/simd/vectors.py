@@ -212,15 +212,24 @@ def fence(typing):
     return types.void(), generate
 
 
+def _prefetch(memory: Any, first_level: bool) -> Any:
+    def generate(context, builder, signature, arguments):
+        start = element_address(context, builder, memory, arguments[0], I64(0))
+        prefetch_line(builder, builder.gep(start, [arguments[1]]), first_level)
+
+    return types.void(memory, types.int64), generate
+
+
 @intrinsic
 def prefetch(typing, memory, index):
     """Start fetching the cache line of an element. An index past the end is harmless."""
+    return _prefetch(memory, first_level=True)
 
-    def generate(context, builder, signature, arguments):
-        start = element_address(context, builder, memory, arguments[0], I64(0))
-        prefetch_line(builder, builder.gep(start, [arguments[1]]))
 
-    return types.void(memory, types.int64), generate
+@intrinsic
+def prefetch_far(typing, memory, index):
+    """The same, only as far as the second-level cache, which can wait for many more lines at once than the first."""
+    return _prefetch(memory, first_level=False)
 
 
 # Arithmetic

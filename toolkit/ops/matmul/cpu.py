@@ -1,6 +1,6 @@
 """Matmul on the CPU: blocks of both operands are copied into cache-friendly order, then multiplied in registers.
 
-Every output element sums its terms in one fixed order, so the blocking and the threads never change a result.
+Every output element sums its terms in one fixed order, so the tasks and the threads never change a result.
 """
 
 import functools
@@ -17,6 +17,7 @@ from toolkit.ops.builders.cpu_formulas import elementwise_formula
 from toolkit.ops.matmul.epilogue import Epilogue
 from toolkit.ops.reduce.cpu import reduce
 from toolkit.simd import vectors as simd
+from toolkit.simd.caches import BLOCKS
 from toolkit.simd.jit import kernel
 from toolkit.simd.tiles import (
     CACHE_LINE,
@@ -34,10 +35,9 @@ from toolkit.simd.tiles import (
 )
 from toolkit.simd.vectors import pointer
 
-DEPTH = 256  # a panel of b this deep stays in the first-level cache
-STRIP_ROWS = 16 * TILE_ROWS  # while a strip of a this tall stays in the second
+DEPTH, STRIP_ROWS = BLOCKS.depth, BLOCKS.strip_rows
 STRIP_STRIDE = DEPTH + 16  # not a power of two, which would put every row in the same cache sets
-LARGEST_BLOCK = 1024  # rows and columns of the output that one task owns
+LARGEST_BLOCK = BLOCKS.columns  # rows and columns of the output that one task owns
 SMALLEST_BLOCK = 128
 WIDEST_PANEL = 64
 FEW_ROWS = 3  # up to here, reading b once as it lies beats copying it
@@ -269,7 +269,7 @@ def _add_scaled_rows(sums, stride, a, b, rows, depth, count):
             for column in range(0, whole_columns, lanes):
                 total = simd.load(sums, row * stride + column)
                 for step in range(8):
-                    simd.prefetch(b, (first + step + 8) * stride + column)
+                    simd.prefetch_far(b, (first + step + 8) * stride + column)
                     total = simd.fma(factors[step], simd.load(b, (first + step) * stride + column), total)
                 simd.store(sums, row * stride + column, total)
     for column in range(0, count, lanes):
