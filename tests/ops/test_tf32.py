@@ -78,6 +78,11 @@ def check_within_ten_bits(function, reference, *arrays, card=SM_80):
 
 
 @pytest.mark.slow
+def test_a_linear_layers_gradients():
+    check_within_ten_bits(tk.ops.matmul, lambda x, w, bias: x @ w + bias, normal(1100, 72), normal(72, 40), normal(40))
+
+
+@pytest.mark.slow
 def test_grouped_matmul():
     arrays = normal(202, 33), normal(4, 33, 65), np.array([70, 0, 3, 129]), normal(4, 65)
     with tk.emulator.profile() as profile:
