@@ -246,8 +246,8 @@ def _add_dot_products(sums, stride, a, b, rows, depth, count):
             dot0 = dot1 = dot2 = dot3 = simd.full(a, 0)
             for step in range(0, depth, simd.lanes(a)):
                 left = depth - step
-                for line in range(4):  # of the next four columns, which follow these in memory
-                    simd.prefetch(b, (first + 4) * depth + 4 * step + line * simd.lanes(a))
+                for line in range(4):  # of the four columns after the next, which follow in memory
+                    simd.prefetch_far(b, (first + 8) * depth + 4 * step + line * simd.lanes(a))
                 factor = simd.load_part(a, row * depth + step, left, 0)
                 dot0 += factor * simd.load_part(b0, step, left, 0)
                 dot1 += factor * simd.load_part(b1, step, left, 0)
