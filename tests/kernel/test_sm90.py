@@ -42,9 +42,9 @@ def test_every_name_is_in_the_manual():
     [
         ("sm90.wgmma_wait(0, acc)", "sm90.tma_load(", "wgmma"),
         ("smem.ring.release(step)", "smem.ring.", "deadlock"),
-        pytest.param("smem.ring.wait(step)", "sm90.wgmma(", "", marks=slow),
+        pytest.param("smem.ring.wait(step)", "sm90.wgmma(", "never written", marks=slow),
         pytest.param("sm90.fence_proxy_async()", "sm90.tma_store(", "fence.proxy.async", marks=slow),
-        pytest.param("sm90.named_barrier(1, sm90.WARPGROUP_SIZE)", "sm90.", "", marks=slow),
+        pytest.param("sm90.named_barrier(1, sm90.WARPGROUP_SIZE)", "sm90.", "shared", marks=slow),
         pytest.param("sm90.tma_store_wait()", "sm90.tma_store(", "wait", marks=slow),
         pytest.param("sm90.tma_load(b_tile, b, (step * DEPTH, column), barrier)", "smem.ring.", "bytes", marks=slow),
     ],
@@ -58,9 +58,14 @@ def test_a_missing_line_is_caught(missing, blamed, cause):
 
 @slow
 def test_the_assemblers_remarks_are_kept():
-    with pytest.raises(AssertionError) as caught:
-        run_example("    acc = K.fragment", "    sm90.setmaxnreg_dec(256)\n    acc = K.fragment")
-    assert "C75" in caught.tb.tb_next.tb_frame.f_locals["namespace"]["profile"].launches[0].assembly.remarks[0]
+    @cuda.jit(launch_bounds=128)  # with no count of blocks, the assembler cannot know the registers to share
+    def kernel(x):
+        sm90.setmaxnreg_dec(24)
+        x[0] = 1
+
+    (record,) = launch(kernel, 1, 128, np.zeros(1), compute_capability=(9, 0, "a")).launches
+    (remark,) = record.assembly.remarks
+    assert "C75" in remark and "setmaxnreg" in remark
 
 
 def test_another_card_is_refused_by_name():

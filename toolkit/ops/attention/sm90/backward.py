@@ -225,6 +225,7 @@ def key_value_kernel(dtype: np.dtype, size: int) -> tuple[Any, SharedStorage]:
 
                 sm90.wgmma(value_grads, scores, out_grads)
                 sm90.wgmma(key_grads, grads, queries)
+                sm90.fence_proxy_async()  # our reads of the terms come before TMA's next write there
                 sm90.wgmma_wait(0, value_grads, key_grads)
                 smem.streamed.release(step)
                 step = int32(step + 1)

@@ -35,6 +35,7 @@ from toolkit.ops.matmul.sm90.results import (
     fetch_bias,
     fragment_writer,
     merge_splits,
+    prefetch_inputs,
     write_sums,
 )
 
@@ -72,6 +73,7 @@ class Config(NamedTuple):
     transposes: tuple[bool, bool]
     store_width: int  # the elements of the output that a thread writes at a time
     formula: Program | None = None
+    formula_inputs: int = 0  # besides the product
     summed: int = 0
     ends_inside: bool = False  # other data lies past a job's `end`, where TMA would otherwise give zeros
 
@@ -116,9 +118,9 @@ def zero_depths(stored, first):
 @functools.cache
 def matmul_kernel(config: Config, locate: Any) -> Any:
     """`locate(problem, number)` is a device function that gives the `Job` of that number."""
-    _, COLUMNS, (TRANSPOSE_A, TRANSPOSE_B), _, _, SUMS_OF_B, ENDS_INSIDE = config
+    _, COLUMNS, (TRANSPOSE_A, TRANSPOSE_B), *_, FORMULA_INPUTS, SUMS_OF_B, ENDS_INSIDE = config
     smem, LANE_BIASES = shared_storage(config), COLUMNS // WARP_SIZE
-    write_fragment = fragment_writer(config.dtype, config.store_width, config.formula)
+    write_fragment = fragment_writer(config.dtype, config.store_width, config.formula, config.formula_inputs)
 
     @device_function
     def produce(a, b, job, first_step):
@@ -184,10 +186,13 @@ def matmul_kernel(config: Config, locate: Any) -> Any:
     @device_function
     def consume(job, number, first_step, group_row, bias, out, arrays, sums, merging):
         warp = cuda.shfl_sync(FULL_MASK, int32(warp_index() - 4), 0)  # so the assembler knows that its lanes agree
-        has_bias, held = bias.size > 0 and job.b_matrix >= 0, cuda.local.array(LANE_BIASES, float32)
+        has_bias, held = sums is None and bias.size > 0 and job.b_matrix >= 0, cuda.local.array(LANE_BIASES, float32)
         if has_bias:
             fetch_bias(held, bias, job.b_matrix, job.column)
         acc, own_sums = fragment(WARP_ROWS, COLUMNS, out), fragment(WARP_ROWS, VECTOR, out)
+        row, rows = job.out_row + warp * WARP_ROWS, job.rows - warp * WARP_ROWS
+        if FORMULA_INPUTS:
+            prefetch_inputs(out, arrays, row, job.column, rows, acc)
         if sums is None:
             multiply(acc, job, first_step, group_row, None, -1)
             is_whole = merge_splits(merging, number, warp, acc, None)
@@ -199,19 +204,17 @@ def matmul_kernel(config: Config, locate: Any) -> Any:
             if is_whole and part >= 0:
                 first = (job.column if SUMS_OF_B else job.row) + part + warp % 4 * WARP_ROWS
                 write_sums(sums, job.a_matrix, first, own_sums)
-        if is_whole and job.rows > warp * WARP_ROWS:
+        if is_whole and rows > 0:
             if has_bias:
                 add_bias(acc, held, smem.biases.row(warp))
             strip = smem.strips.subtile(warp * WARP_ROWS, 0, WARP_ROWS, STRIP)
-            write_fragment(
-                out, arrays, job.out_row + warp * WARP_ROWS, job.column, job.rows - warp * WARP_ROWS, acc, strip
-            )
+            write_fragment(out, arrays, row, job.column, rows, acc, strip)
 
     @cuda.jit(lineinfo=True, launch_bounds=(BLOCK_THREADS, 1))
     def matmul_sm90(a, b, bias, out, problem, jobs, arrays, sums, merging):
         """out [rows, columns] = a @ b + bias, for tensor maps of three axes. `arrays` and `sums` are an epilogue's.
 
-        Sums over the depth are a product with a tile of ones.
+        Sums over the depth are a product with a tile of ones. They take the registers that a bias would.
         """
         if sums is not None and cuda.threadIdx.x < DEPTH:
             store(smem.ones.elements, cuda.threadIdx.x * VECTOR, splat(float32(1), VECTOR))

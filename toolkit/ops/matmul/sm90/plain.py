@@ -136,10 +136,9 @@ def gemm(
     )
     epilogue, vector = epilogue or Epilogue(), store_width(out, a.dtype)
     has_warpgroups_to_sum = epilogue.summed == 0 or problem.tile_rows * ROWS >= min(width, columns)
-    fused = epilogue.only(vector == VECTOR, has_warpgroups_to_sum)
-    config = Config(
-        a.dtype, width, (bool(transpose_a), bool(transpose_b)), vector, fused.formula, fused.summed if fused.sums else 0
-    )
+    fused = epilogue.only(vector == VECTOR, has_warpgroups_to_sum and bias is None)
+    transposes, summed = (bool(transpose_a), bool(transpose_b)), 0 if fused.sums is None else fused.summed
+    config = Config(a.dtype, width, transposes, vector, fused.formula, len(fused.inputs), summed)
     jobs = batch * problem.tile_rows * problem.tile_columns * problem.splits
     launch_jobs(ctx, config, locate, problem, jobs, (a, b), bias, out, fused, problem.splits)
     finish_separately(ctx, epilogue.only(fused.formula is None, fused.sums is None), a, b, out)

@@ -6,8 +6,8 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import cuda
-from numpy import int32, uint32
+from numba import cuda, uint64, void
+from numpy import int32, int64, uint32
 
 from toolkit.devices.arrays import DeviceArray
 from toolkit.formula.graph import Program
@@ -17,6 +17,7 @@ from toolkit.kernel import (
     copy_vector,
     device_function,
     divmod32,
+    inline_ptx,
     lane_index,
     load,
     load_vector,
@@ -26,11 +27,12 @@ from toolkit.kernel import (
     store,
     unrolled,
 )
-from toolkit.ops.matmul.cuda_epilogue import tile_writer
+from toolkit.ops.matmul.cuda_epilogue import vector_writer
 
 WARP_ROWS, STRIP = 16, 64
 """A warp's rows leave through shared memory a strip of columns at a time, to reach global memory in whole lines."""
 VECTOR = 8
+LANES_DOWN = WARP_SIZE * VECTOR // STRIP
 
 
 class Merging(NamedTuple):
@@ -115,30 +117,79 @@ def write_sums(target, row, first_column, sums):
 
 
 @device_function
-def _copy_strip(out, first, stride, rows, columns, strip, lane):
-    for turn in unrolled(WARP_ROWS * STRIP // (VECTOR * WARP_SIZE)):
-        row, column = divmod32((turn * WARP_SIZE + lane) * VECTOR, STRIP)
-        if row < rows and column < columns:
-            copy_vector(out, first + row * stride + column, strip.row(row), column, VECTOR)
+def _copy_strip(out, arrays, first, rows, strip, row, column):
+    """A lane takes the vector at `column` in every fourth row from `row`. `first` is its column's top in `out`."""
+    for turn in unrolled(WARP_ROWS // LANES_DOWN):
+        own_row = row + turn * LANES_DOWN
+        if own_row < rows:
+            copy_vector(out, first + own_row * out.shape[1], strip.row(own_row), column, VECTOR)
 
 
 @functools.cache
-def fragment_writer(dtype: np.dtype, width: int, formula: Program | None) -> Any:
+def _vector_loader(count: int) -> Any:
+    """``load_vectors(arrays, index)`` gives a tuple with a vector of each of `count` arrays."""
+    if not count:
+        return device_function(lambda arrays, index: ())
+    load_others = _vector_loader(count - 1)
+
+    @device_function
+    def load_vectors(arrays, index):
+        return (load_vector(arrays[0], index, VECTOR), *load_others(arrays[1:], index))
+
+    return load_vectors
+
+
+_prefetch_line = inline_ptx("prefetch.L2 [$0];", void(uint64), pure=False)
+
+
+@device_function
+def prefetch_inputs(out, arrays, row, column, rows, acc):
+    """Before the main loop: start moving the formula's other inputs for a warp's rows into the L2 cache."""
+    for turn in unrolled(WARP_ROWS * acc.columns // (STRIP * WARP_SIZE)):
+        down, across = divmod32((turn * WARP_SIZE + lane_index()) * STRIP, acc.columns)
+        if down < rows and column + across < out.shape[1]:
+            for array in arrays[1]:
+                _prefetch_line(
+                    int64(array.ctypes.data) + ((row + down) * out.shape[1] + column + across) * array.itemsize
+                )
+
+
+def _formula_strip(dtype: np.dtype, formula: Program, inputs: int) -> Any:
+    write_vector, load_vectors = vector_writer(formula, dtype, VECTOR), _vector_loader(inputs)
+
+    @device_function
+    def write_strip(out, arrays, first, rows, strip, row, column):
+        """With only two warps for each scheduler, nothing else would hide a load: inputs come a turn ahead."""
+        ahead = load_vectors(arrays[1], first + min(row, rows - 1) * out.shape[1])
+        for turn in rolled((rows - row + LANES_DOWN - 1) // LANES_DOWN):
+            own_row, held = row + turn * LANES_DOWN, ahead
+            if own_row + LANES_DOWN < rows:
+                ahead = load_vectors(arrays[1], first + (own_row + LANES_DOWN) * out.shape[1])
+            product = load_vector(strip.row(own_row), column, VECTOR)
+            write_vector((arrays[0], held), first + own_row * out.shape[1], product)
+
+    return write_strip
+
+
+@functools.cache
+def fragment_writer(dtype: np.dtype, width: int, formula: Program | None, inputs: int) -> Any:
     """``write(out, arrays, row, column, rows, acc, strip)`` puts `rows` of a fragment at that corner of `out`.
 
     With a `width` of 1 or 2, for float32 or for odd rows, they go straight from the registers, and with no formula.
     """
-    write_strip = tile_writer(formula, dtype, WARP_SIZE) if formula else _copy_strip
+    write_strip = _formula_strip(dtype, formula, inputs) if formula else _copy_strip
 
     @device_function
     def by_strips(out, arrays, row, column, rows, acc, strip):
-        stride, target = out.shape[1], out if arrays is None else arrays
+        down, across = divmod32(lane_index() * VECTOR, STRIP)
         for part in unrolled(acc.columns // STRIP):
             cuda.syncwarp()
             sm90.stmatrix(strip, acc, part * STRIP)
             cuda.syncwarp()
-            left = column + part * STRIP
-            write_strip(target, row * stride + left, stride, int32(rows), int32(stride - left), strip, lane_index())
+            own_column = column + part * STRIP + across
+            if own_column < out.shape[1]:
+                first = row * out.shape[1] + own_column
+                write_strip(out, arrays, first, int32(min(rows, WARP_ROWS)), strip, int32(down), across)
 
     @device_function
     def from_registers(out, arrays, row, column, rows, acc, strip):
