@@ -40,7 +40,7 @@ def bytes_in(argument):
 
 
 class CountingDevice(KernelDevice):
-    name, target = "counting", emulated_target((8, 0))
+    name = "counting"
 
     def __init__(self):
         self.launches, self.bytes = collections.Counter(), collections.Counter()
@@ -55,8 +55,9 @@ class CountingDevice(KernelDevice):
         return np.zeros(array.shape, array.dtype)
 
     def _start(self, kernel, grid, block, args, shared_bytes):
-        self.launches[kernel.py_func.__name__] += 1
-        self.bytes[kernel.py_func.__name__] += bytes_in(args)
+        name = kernel.py_func.__name__.removesuffix("_sm90")
+        self.launches[name] += 1
+        self.bytes[name] += bytes_in(args)
 
 
 @pytest.fixture
@@ -70,8 +71,10 @@ def counting(monkeypatch):
     return devices.get_device("counting")
 
 
+@pytest.mark.parametrize("architecture", [(8, 0), (9, 0, "a")], ids=str)
 @pytest.mark.parametrize("name", MODELS)
-def test_a_step_of_gpt2_small(counting, name):
+def test_a_step_of_gpt2_small(counting, name, architecture):
+    counting.target = emulated_target(architecture)
     model = MODELS[name](counting.name)
     optimizer, ids = tk.nn.AdamW(model.parameters()), tk.zeros(8, 1024, dtype=tk.int64, device=counting.name)
     for _ in range(2):
