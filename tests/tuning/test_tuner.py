@@ -161,10 +161,12 @@ def test_a_family_in_a_notebook_is_refused(planted):
 @needs_torch
 def test_our_own_families_beside_pytorch(monkeypatch, capsys):
     monkeypatch.setenv("STAND_IN_PEER", "1")
+    monkeypatch.setenv("STAND_IN_CARD", "sm_90")
     assert tune(modules=[STAND_IN, "tests.tuning.small"], time_limit=300) == {}
     out = capsys.readouterr().out
     assert re.findall(r"### (\w+)", out) == list(tk.tuning.variants())
     assert len(re.findall(r"\| [\d.]+x \|\n", out)) == out.count("\n| float16") == 1 + 2 + 1 + 2 + 2
+    assert len(re.findall(r"- Passed: .*sm90", out)) == 5
 
 
 @pytest.mark.parametrize("name", tk.tuning.variants())
