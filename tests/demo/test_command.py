@@ -9,7 +9,7 @@ import pytest
 from toolkit.__main__ import main
 from toolkit.demo import agreement, precompile, run
 from toolkit.devices import device_problem
-from toolkit.ops.norm.layer_norm.op import layer_norm_grad_op
+from toolkit.ops.norm.add_norm.op import add_layer_norm_grad_op
 from toolkit.sharding import einsum_rule
 
 ROOT = Path(__file__).parents[2]
@@ -40,8 +40,8 @@ def test_a_short_run_on_ones_own_text_and_an_uneven_mesh(demo, tmp_path):
 
 
 def test_a_wrong_rule_fails_the_demo_and_a_missing_compiler_is_named(demo, no_compiler, monkeypatch):
-    forgets_the_sum = einsum_rule("bl1,1,1,bl,bl,bl1->bl1,1,1", unsummed="bl")
-    monkeypatch.setattr(layer_norm_grad_op, "rule", forgets_the_sum)
+    forgets_the_sum = einsum_rule("bl1,1,1,1,bl,bl,bl1,bl1->bl1,bl1,1,1", unsummed="bl")
+    monkeypatch.setattr(add_layer_norm_grad_op, "rule", forgets_the_sum)
     status, output = demo("--steps", "1", "--device", "cpu")
     assert status == 1
     assert re.search(r"mesh against one device, on cpu: MISMATCH.*norm", output)

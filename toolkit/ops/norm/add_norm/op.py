@@ -84,6 +84,6 @@ add_layer_norm_op = Op(
     backward=_backward,
     grad=add_layer_norm_grad_op,
     integer_inputs=("key",),
-    flops=lambda x, *others, **attrs: 9 * x.size,
+    flops=lambda x, residual, key, *others, **attrs: (8 + (residual is not None) + (key is not None)) * x.size,
     **launchers(__name__, "forward"),
 )

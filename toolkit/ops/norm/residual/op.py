@@ -114,6 +114,8 @@ bias_dropout_residual_op = Op(
     backward=_backward,
     grad=bias_dropout_residual_grad_op,
     integer_inputs=("key",),
-    flops=lambda x, *others, epsilon=None, **attrs: (3 if epsilon is None else 11) * x.size,
+    flops=lambda x, bias, *others, epsilon=None, **attrs: (
+        ((2 if epsilon is None else 10) + (bias is not None)) * x.size
+    ),
     **launchers(__name__, "forward"),
 )

@@ -59,7 +59,7 @@ rms_norm_op = _RmsNorm(
     saves=("x", "summed", "scale"),
     backward=_backward,
     grad=rms_norm_grad_op,
-    flops=lambda x, *others, **attrs: 4 * x.size,
+    flops=lambda x, scale, residual, **attrs: (4 + (residual is not None)) * x.size,
     **launchers(__name__, "forward"),
 )
 
