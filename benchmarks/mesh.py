@@ -17,7 +17,7 @@ import numpy as np
 
 import toolkit as tk
 from toolkit.devices.threads import THREADS
-from toolkit.plans.compare import train_step
+from toolkit.planner.compare import train_step
 
 MEGATRON = {"tensor": "tp", "vocabulary": "tp"}
 STRATEGIES: dict[str, dict[str, Any] | None] = {

@@ -48,10 +48,10 @@ with _interrupts.deferred():
     from toolkit.ops.sorting.cumsum.op import cumsum
     from toolkit.ops.sorting.order.op import argmax, argmin, argsort, sort, topk
     from toolkit.ops.views.shapes import flatten, pad, roll, split, squeeze, stack, unsqueeze
-    from toolkit.plans.compare import compare_plans
-    from toolkit.plans.hardware import Hardware
-    from toolkit.plans.pricing import price
-    from toolkit.plans.strategy import parallelize
+    from toolkit.parallel.strategy import parallelize
+    from toolkit.planner.compare import compare_plans
+    from toolkit.planner.hardware import Hardware
+    from toolkit.planner.pricing import price
     from toolkit.program.recompute import recompute
     from toolkit.program.static import to_static
     from toolkit.pytorch import to_torch

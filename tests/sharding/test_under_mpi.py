@@ -12,8 +12,8 @@ ON_BOTH_KINDS_OF_MESH = [
     "tests/models/test_pretrained.py::test_a_job_of_ranks",
     "tests/nn/test_moe.py::test_a_job_of_ranks",
     "tests/sharding/test_hard_cases.py",
-    "tests/plans/test_strategies.py::test_a_job_of_ranks",
-    "tests/plans/test_strategies.py::test_a_job_of_ranks_replays_a_graph",
+    "tests/parallel/test_strategies.py::test_a_job_of_ranks",
+    "tests/parallel/test_strategies.py::test_a_job_of_ranks_replays_a_graph",
 ]
 
 

@@ -17,7 +17,7 @@ from toolkit.models.hub import find_file, find_weights
 from toolkit.nn.loading import lossy_cast, some
 from toolkit.nn.tensor_files import read_arrays, read_json
 from toolkit.nn.transformer import Transformer, TransformerConfig
-from toolkit.plans.strategy import parallelize
+from toolkit.parallel.strategy import parallelize
 from toolkit.sharding import Mesh
 
 _CAUSAL_MASKS = re.compile(r"h\.\d+\.attn\.(masked_)?bias")  # constants, which older files store

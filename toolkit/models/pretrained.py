@@ -18,7 +18,7 @@ from toolkit.models.hub import Name, find_file, find_weights
 from toolkit.models.settings import Settings
 from toolkit.models.weights import load_weights
 from toolkit.nn.tensor_files import read_json
-from toolkit.plans.strategy import parallelize
+from toolkit.parallel.strategy import parallelize
 from toolkit.sharding import Mesh
 
 FAMILIES = {"gpt2": gpt2, "llama": llama, "mixtral": mixtral, "ernie4_5_moe": ernie4_5_moe, "deepseek_v3": deepseek_v3}

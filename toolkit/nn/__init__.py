@@ -16,7 +16,7 @@ from toolkit.nn.routers import Choice, ExpertChoice, TopK
 from toolkit.nn.transformer import Transformer, TransformerConfig
 
 load_gpt2: _Callable[..., Transformer]
-"""The public name of `toolkit.models.gpt2_transformer.load_gpt2`, which lies above the plans. `toolkit` binds it."""
+"""The public name of `toolkit.models.gpt2_transformer.load_gpt2`, which lies above `parallel`. `toolkit` binds it."""
 
 __all__ = [
     "MLP",

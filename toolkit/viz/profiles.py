@@ -15,7 +15,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from toolkit.core.arguments import check_integer
 from toolkit.emulator.profiling import SECTOR_BYTES, Counts, Profile
-from toolkit.plans.hardware import Hardware, as_hardware
+from toolkit.planner.hardware import Hardware, as_hardware
 from toolkit.viz.canvas import Box, Canvas, text_width
 from toolkit.viz.figures import chart, chart_legend, figure_of
 from toolkit.viz.reading import check_type

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolkit.comm.ledger import Ledger, entry_for
-from toolkit.plans.hardware import Hardware, as_hardware
+from toolkit.planner.hardware import Hardware, as_hardware
 from toolkit.program.static import trace_once
 
 

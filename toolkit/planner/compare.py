@@ -14,9 +14,9 @@ from toolkit.devices import get_device
 from toolkit.dtypes import bfloat16, int32
 from toolkit.nn.optimizers import AdamW
 from toolkit.nn.transformer import Transformer, TransformerConfig
-from toolkit.plans.hardware import Hardware, as_hardware
-from toolkit.plans.pricing import Price, in_units, price
-from toolkit.plans.strategy import parallelize
+from toolkit.parallel.strategy import parallelize
+from toolkit.planner.hardware import Hardware, as_hardware
+from toolkit.planner.pricing import Price, in_units, price
 from toolkit.sharding import Mesh
 from toolkit.sharding.spec import replicated
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import toolkit as tk
-from toolkit.plans.compare import train_step
+from toolkit.planner.compare import train_step
 
 BATCH, LENGTH, WIDTH, BYTES = 16, 128, 512, 2
 CONFIG = tk.nn.TransformerConfig(vocabulary=8192, context=LENGTH, width=WIDTH, heads=8, layers=1)

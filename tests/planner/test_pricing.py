@@ -6,8 +6,8 @@ import pytest
 
 import toolkit as tk
 from toolkit import Partial, Replicate, Shard
-from toolkit.plans.compare import train_step
-from toolkit.plans.pricing import in_units
+from toolkit.planner.compare import train_step
+from toolkit.planner.pricing import in_units
 
 SMALL = tk.nn.TransformerConfig(vocabulary=512, context=128, width=256, layers=2, heads=4)
 LARGE = tk.nn.TransformerConfig(vocabulary=51200, context=2048, width=10240, layers=60, heads=80, recompute=True)

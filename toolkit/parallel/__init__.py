@@ -1,0 +1,1 @@
+"""Spreads a model over a mesh."""

@@ -1,0 +1,1 @@
+"""Hardware, prices and the search for a plan."""

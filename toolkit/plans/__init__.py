@@ -1,1 +1,0 @@
-"""Parallel strategies, and what they cost."""
