@@ -108,4 +108,4 @@ def test_the_gpu_benchmark_runs_on_the_emulator():
 @pytest.mark.slow
 def test_the_benchmark_of_counts_runs():
     result = subprocess.run([sys.executable, ROOT / "benchmarks/counts.py", "--small"], capture_output=True, text=True)
-    assert result.returncode == 0 and result.stdout.count("% |") == 13, result.stdout + result.stderr
+    assert result.returncode == 0 and result.stdout.count("% |") == 16, result.stdout + result.stderr
