@@ -93,6 +93,7 @@ def _describe(
     keep_scale: float = 1.0,
     scale: float | None = None,
     window: int | None = None,
+    first_key: int = 0,
     **others: Any,
 ) -> tuple[Problem, tuple[Any, ...]]:
     """The sizes, and the inputs of `varlen_attention` in the one form that the kernels are compiled for."""
@@ -133,6 +134,7 @@ def _describe(
         mask_key_stride=mask_strides[3],
         threshold=0 if key is None else threshold(dropout_rate),
         first_dropout_row=(first_batch * global_heads + first_head) * global_queries + first_query,
+        first_dropout_key=first_key,
         global_heads=global_heads,
         global_queries=global_queries,
         reach=keys if causal_offset is None else first_query + causal_offset,

@@ -46,6 +46,7 @@ class Problem(NamedTuple):
     mask_key_stride: int
     threshold: int  # 0 without dropout
     first_dropout_row: int
+    first_dropout_key: int
     global_heads: int
     global_queries: int
     reach: int  # local query i sees the keys up to i + reach
@@ -243,7 +244,7 @@ def draw_keep_words(problem, panel, first_key, dropout_key, words, width):
     head = panel.batch * problem.global_heads + panel.head
     first_row = problem.first_dropout_row + head * problem.global_queries + panel.first
     for query in range(panel.length):
-        bits = keep_bits(dropout_key, first_row + query, first_key, problem.threshold)
+        bits = keep_bits(dropout_key, first_row + query, problem.first_dropout_key + first_key, problem.threshold)
         words[query], words[width + query] = bits, bits >> 32
 
 

@@ -114,6 +114,7 @@ def describe(
     keep_scale: float = 1.0,
     scale: float | None = None,
     window: int | None = None,
+    first_key: int = 0,
     **others: Any,
 ) -> Call:
     """`inputs` are those of `varlen_attention`. Packed q, k and v are one array, three times."""
@@ -137,6 +138,7 @@ def describe(
         first_row=(first_batch * all_heads + first_head) * all_queries + first_query,
         rows_per_batch=all_heads * all_queries,
         rows_per_head=all_queries,
+        first_key=first_key,
         causal_offset=offset if limits else max(-queries, min(offset, keys)),
     )
     operands = [pad_rows(ctx, as_slots(q))] * 3 if is_packed else [pad_rows(ctx, each) for each in (q, k, v)]

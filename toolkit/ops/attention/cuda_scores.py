@@ -64,6 +64,7 @@ class Problem(NamedTuple):
     first_row: int
     rows_per_batch: int
     rows_per_head: int
+    first_key: int  # a multiple of 8
     causal_offset: int  # query i sees keys up to i + causal_offset
 
 
@@ -321,7 +322,7 @@ def draw_kept(scores, random_key, problem, corner, by_key):
         patch_row, patch_column = divmod32(turn * QUAD + lane_index() % QUAD, across)
         query, key = _query_and_key(patch_row * PATCH, patch_column * PATCH, by_key)
         row = head_row + corner.query + query + scores.lane_row
-        line = int32(dropout_mask(random_key, row, corner.key + key, problem.drop_below))
+        line = int32(dropout_mask(random_key, row, problem.first_key + corner.key + key, problem.drop_below))
         pairs = 0
         for patch in unrolled(QUAD):
             if by_key:
