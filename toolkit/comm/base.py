@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from toolkit.devices.base import Device
 from toolkit.sharding import Mesh, Partial, Spec
 from toolkit.sharding.exchange import Exchange
 from toolkit.sharding.reshard import Step
+from toolkit.sharding.routes import Route
 
 
 @functools.lru_cache(maxsize=8192)
@@ -32,6 +33,18 @@ def overlap(array: Array, held: Spec, holder: int, wanted: Spec, wanter: int) ->
     return window(array, [each.start for each in index], [each.stop - each.start for each in index])
 
 
+class Transfer(NamedTuple):
+    """One tensor's part in a collective: the arguments of `Communicator.run`."""
+
+    step: Step | Route
+    pieces: Sequence[Array]
+    dtype: np.dtype
+
+
+Flight = Callable[[], list[list[Array]]]
+"""Gives the pieces of each transfer that was started, ready for the device's later work. It is called at most once."""
+
+
 class Communicator(ABC):
     """Moves the pieces of a tensor. A list of pieces has one for each of `ranks`; replicas share one array."""
 
@@ -48,11 +61,13 @@ class Communicator(ABC):
                 made[spec.owner(rank)] = make(rank)
         return [made[spec.owner(rank)] for rank in self.ranks]
 
-    def run(self, step: Step, device: Device, pieces: Sequence[Array], dtype: np.dtype) -> list[Array]:
+    def run(self, step: Step | Route, device: Device, pieces: Sequence[Array], dtype: np.dtype) -> list[Array]:
         """Carry out one step of a reshard. The result shares no memory with `pieces`.
 
         It has `dtype`, which only a step that adds may change: between 16 bits and float32.
         """
+        if isinstance(step, Route):
+            return self.follow(step, device, pieces, dtype)
         held = dict(zip(self.ranks, pieces, strict=True))
         if step.communicates:
             return self.exchange(step, device, held, dtype)
@@ -63,6 +78,18 @@ class Communicator(ABC):
             return device.clone(overlap(held[rank], step.source, rank, step.target, rank))
 
         return self.each_distinct(step.target, keep)
+
+    def start(self, device: Device, bucket: Sequence[Transfer]) -> Flight:
+        """Begin transfers that communicate, and have one kind, mesh axis, reduction and pair of dtypes.
+
+        The caller may then write to their pieces, or drop them. A flight that is never called completes all the same.
+        """
+        results = [self.run(step, device, pieces, dtype) for step, pieces, dtype in bucket]
+        return lambda: results
+
+    def overlaps(self, device: Device) -> bool:
+        """Whether what `start` begins goes on beside the device's kernels."""
+        return False
 
     def share(self, doing: str, values: list[Any]) -> list[Any]:
         """From a small Python value for each of `ranks`, one for each rank of the mesh."""
@@ -87,3 +114,7 @@ class Communicator(ABC):
     @abstractmethod
     def exchange(self, step: Step, device: Device, held: dict[int, Array], dtype: np.dtype) -> list[Array]:
         """An all-gather, all-to-all, all-reduce or reduce-scatter, given the piece of each of `ranks`."""
+
+    @abstractmethod
+    def follow(self, route: Route, device: Device, pieces: Sequence[Array], dtype: np.dtype) -> list[Array]:
+        """Point-to-point moves. `pieces` and the result are for the `local_ranks` of the source's and target's mesh."""

@@ -13,6 +13,7 @@ from toolkit.dtypes import HALVES, float32
 from toolkit.sharding import Mesh, Partial
 from toolkit.sharding.exchange import Exchange
 from toolkit.sharding.reshard import Step
+from toolkit.sharding.routes import Route
 
 
 class InProcess(Communicator):
@@ -34,6 +35,22 @@ class InProcess(Communicator):
             return joined
 
         return self.each_distinct(target, receive)
+
+    def follow(self, route: Route, device: Device, pieces: Sequence[Array], dtype: np.dtype) -> list[Array]:
+        source, target, mesh = route.source, route.target, self.mesh
+        rank_at = {member: rank for rank, member in enumerate(mesh.members)}
+
+        def receive(own: int) -> Array:
+            rank, joined = rank_at[target.mesh.members[own]], device.zeros(target.region(own)[1], dtype)
+            for sender in dict.fromkeys(block.peer for block in route.incoming(rank)):
+                piece = pieces[source.mesh.nearest(mesh, sender)]
+                sent = (block for block in route.outgoing(sender) if block.peer == rank)
+                received = (block for block in route.incoming(rank) if block.peer == sender)
+                for out_of, into in zip(sent, received, strict=True):
+                    device.copy(window(joined, into.start, into.shape), window(piece, out_of.start, out_of.shape))
+            return joined
+
+        return InProcess(target.mesh).each_distinct(target, receive)
 
     def exchange_rows(self, route: Exchange, device: Device, held: dict[int, Array], counts: np.ndarray) -> list[Array]:
         def rows_of(array: Array, first: int, count: int) -> Window:

@@ -14,6 +14,7 @@ from toolkit.display import Displayable
 from toolkit.sharding import Spec
 from toolkit.sharding.exchange import Exchange
 from toolkit.sharding.reshard import Step
+from toolkit.sharding.routes import Route
 
 
 class Cause(NamedTuple):
@@ -32,7 +33,7 @@ class Entry:
     phase: str
     """"forward" or "backward"."""
     collective: str
-    """"all_gather", "all_reduce", "reduce_scatter" or "all_to_all"."""
+    """"all_gather", "all_reduce", "reduce_scatter", "all_to_all", "ppermute", "send" or "broadcast"."""
     mesh_axis: str
     total_bytes: int
     """Bytes that leave one device for another, over the whole mesh."""
@@ -44,8 +45,8 @@ class Entry:
 
     @property
     def bytes_per_device(self) -> int:
-        """What a device sends; with uneven shards, the mean, rounded up."""
-        return -(-self.total_bytes // self.source.mesh.size)
+        """What a device sends; with uneven shards or stages, the mean, rounded up."""
+        return -(-self.total_bytes // self.source.mesh.whole.size)
 
 
 class Ledger(Displayable):
@@ -101,12 +102,12 @@ def ledger() -> Iterator[Ledger]:
         _open_ledgers.reset(token)
 
 
-def entry_for(step: Step | Exchange, total_bytes: int, cause: Cause) -> Entry:
+def entry_for(step: Step | Route | Exchange, total_bytes: int, cause: Cause) -> Entry:
     axis = step.source.mesh.axis_names[step.dim]
     return Entry(cause.op, cause.phase, step.kind, axis, total_bytes, cause.reason, step.source, step.target)
 
 
-def record(step: Step | Exchange, total_bytes: int, cause: Cause) -> None:
+def record(step: Step | Route | Exchange, total_bytes: int, cause: Cause) -> None:
     if step.communicates:
         for log in _open_ledgers.get():
             log.entries.append(entry_for(step, total_bytes, cause))

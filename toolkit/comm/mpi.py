@@ -17,6 +17,7 @@ from toolkit.dtypes import HALVES, INDICES, float32, float64
 from toolkit.sharding import Mesh
 from toolkit.sharding.exchange import Exchange
 from toolkit.sharding.reshard import Step
+from toolkit.sharding.routes import Route
 
 
 class Mpi(Communicator):
@@ -43,6 +44,9 @@ class Mpi(Communicator):
         if dim not in self._along:
             self._along[dim] = self.job.world.Split(color=self.mesh.group(self.job.rank, dim)[0], key=self.job.rank)
         return self._along[dim]
+
+    def follow(self, route: Route, device: Device, pieces: Any, dtype: np.dtype) -> list[Array]:
+        raise NotImplementedError("routes under MPI")
 
     def exchange_rows(self, route: Exchange, device: Device, held: dict[int, Array], counts: np.ndarray) -> list[Array]:
         rank, members = self.job.rank, self.mesh.group(self.job.rank, route.dim)

@@ -16,7 +16,7 @@ from toolkit.core.op import Op
 from toolkit.core.planning import Plan, make_plan
 from toolkit.core.precision import get_float32_matmul_precision
 from toolkit.core.recording import recorder, replay_log
-from toolkit.core.reshard import move_once, spread
+from toolkit.core.reshard import move_once, onto
 from toolkit.core.tape import is_recorded, record
 from toolkit.core.tensor import Tensor
 from toolkit.devices.arrays import Array
@@ -77,8 +77,8 @@ def plan_call(op: Op, inputs: Sequence[Tensor | None], attrs: dict[str, Any]) ->
 def _place_inputs(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
     placed = []
     for name, value, spec, reason in zip(plan.op.inputs, inputs, plan.placed.inputs, plan.placed.reasons, strict=True):
-        if spec is not None and value.mesh is None:
-            value = spread(value, spec.mesh)
+        if spec is not None and value.spec.mesh is not spec.mesh:
+            value = onto(value, spec.mesh, plan.op.name, f"{name}: the other inputs lie there")
         if spec is not None and value.spec != spec:
             value = move_once(value, spec, plan.op.name, f"{name}: {reason}")
         placed.append(value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from toolkit.devices.base import Device
 from toolkit.devices.graph import capturing
 from toolkit.dtypes import FLOATS, HALVES
 from toolkit.sharding import Replicate, Spec
-from toolkit.sharding.mesh import ONE_DEVICE
+from toolkit.sharding.mesh import ONE_DEVICE, Mesh, common_mesh
 from toolkit.sharding.result import RuleResult, explained
 from toolkit.sharding.rules import EinsumRule, Shapes, Specs, mesh_of
 from toolkit.sharding.spec import replicated
@@ -90,7 +91,8 @@ class Plan:
         self.rounds_gradients = not op.only_copies and any(kind and kind.dtype in HALVES for _, kind in outputs)
         """Whether an output's gradient may arrive unrounded, and must be completed before `backward` sees it."""
         present = filter(None, (*self.placed.inputs, *specs))
-        self.has_idle_ranks = self.mesh.comm == "mpi" and any(spec.has_empty_shard for spec in present)
+        is_member = self.mesh.comm == "mpi" and bool(self.mesh.local_ranks)
+        self.has_idle_ranks = is_member and any(spec.has_empty_shard for spec in present)
         """Whether an MPI rank may skip the launcher, and so not learn that the op reports errors."""
 
     @functools.cached_property
@@ -123,18 +125,39 @@ def make_plan(
     present = {name: each for name, each in zip(op.inputs, inputs, strict=True) if each is not None}
     device = _shared(op, "device", {name: each[2] for name, each in present.items()})
     meshes = {name: each[0].mesh for name, each in present.items() if each[0].mesh is not ONE_DEVICE}
-    mesh = _shared(op, "mesh", meshes) if meshes else ONE_DEVICE
+    mesh = _mesh_for(op, meshes)
 
     input_types = tuple(each and TensorType(each[0].shape, each[1]) for each in inputs)
     output_types = tuple(op.output_types(input_types, attrs))
-    given = [each and (each[0] if each[0].mesh == mesh else replicated(each[0].shape, mesh)) for each in inputs]
-    placed = ask_rule(op, rule, given, [each and each.shape for each in output_types], attrs)
+    given = [each and each[0].on(mesh) for each in inputs]
+    placed = _ask_rule_per_shard(op, rule, given, [each and each.shape for each in output_types], attrs)
     for name, old, new in zip(op.inputs, given, placed.inputs, strict=True):
         if name in op.mutates and old != new:
             raise ValueError(f"{op.name}: {name} is updated in place, so it cannot move from {old} to {new}")
     moves = any(each and each[0] != spec for each, spec in zip(inputs, placed.inputs, strict=True))
     runs = _runs(op, device, placed, output_types, precision != EXACT) if device.family != "meta" else ((), ())
     return Plan(op, device, input_types, output_types, placed, moves, *runs, precision)
+
+
+def _mesh_for(op: Op, meshes: dict[str, Mesh]) -> Mesh:
+    if not meshes:
+        return ONE_DEVICE
+    common = common_mesh(meshes.values()) or _shared(op, "mesh", meshes)
+    written = {name: mesh for name, mesh in meshes.items() if name in op.mutates}
+    if not written and op.mutates and common.stage_axis is not None:
+        return common.whole  # what it writes lies on one device, and so in every process
+    return _shared(op, "mesh", written) if written else common
+
+
+def _ask_rule_per_shard(op: Op, rule: Any, given: Specs, shapes: Shapes, attrs: dict[str, Any]) -> RuleResult:
+    """Along the mesh axes on which an input varies, each device runs the op by itself."""
+    dims = {dim for spec in given if spec for dim in spec.varying}
+    placed = ask_rule(op, rule, [spec and spec.replicated_along(dims) for spec in given], shapes, attrs)
+    if not dims:
+        return placed
+    inputs, outputs = (tuple(spec and spec.varied(dims) for spec in side) for side in placed)
+    reasons = tuple(reason or "it meets a value that varies between devices" for reason in placed.reasons)
+    return dataclasses.replace(placed, inputs=inputs, outputs=outputs, reasons=reasons)
 
 
 def _shared(op: Op, what: str, found: dict[str, Any]) -> Any:
@@ -151,7 +174,7 @@ def _runs(
 ) -> tuple[tuple[Run, ...], tuple[tuple[int, ...], ...]]:
     specs = (*placed.inputs, *placed.outputs)
     mesh = mesh_of(specs)
-    ranks = communicator(mesh).ranks
+    ranks = mesh.local_ranks
     written = [spec for name, spec in zip(op.inputs, placed.inputs, strict=True) if name in op.mutates and spec]
 
     def differ_along(some: Specs) -> list[int]:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from toolkit.core.tensor import Tensor
     from toolkit.sharding.exchange import Exchange
     from toolkit.sharding.reshard import Step
+    from toolkit.sharding.routes import Route
 
 
 class Recorder(Protocol):
@@ -24,7 +25,7 @@ class Recorder(Protocol):
 
     def op(self, plan: Plan, inputs: Sequence[Any], attrs: dict[str, Any], outputs: Sequence[Any]) -> None: ...
 
-    def reshard(self, step: Step, cause: Cause, source: Tensor, moved: Tensor) -> None: ...
+    def reshard(self, step: Step | Route, cause: Cause, source: Tensor, moved: Tensor) -> None: ...
 
     def exchange(self, route: Exchange, cause: Cause, rows: Tensor, counts: Tensor, moved: Tensor) -> None: ...
 

@@ -5,25 +5,28 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from toolkit.comm import communicator, ledger
+from toolkit.comm import buckets, communicator, ledger
+from toolkit.comm.base import Transfer
 from toolkit.core.recording import note_step, recorder
 from toolkit.core.tape import is_recorded, no_grad, phase, record
 from toolkit.core.tensor import Tensor
 from toolkit.dtypes import HALVES, compute_dtype, float32
 from toolkit.sharding import Mesh, Partial, Replicate, Spec
-from toolkit.sharding.mesh import ONE_DEVICE
+from toolkit.sharding.mesh import ONE_DEVICE, common_mesh
 from toolkit.sharding.placements import Placement
 from toolkit.sharding.reshard import Step, plan_reshard
+from toolkit.sharding.routes import Route, from_stage
 from toolkit.sharding.spec import replicated
 
 
 def move(source: Tensor, target: Spec, op: str, reason: str) -> Tensor:
     """`source` placed as `target`, with `op` and `reason` in the ledger."""
-    if source.spec.mesh is ONE_DEVICE and target.mesh is not ONE_DEVICE:
-        source = spread(source, target.mesh)
+    if source.spec.mesh is not target.mesh:
+        source = onto(source, target.mesh, op, reason)
     if source.spec == target:
         return source
     return _link(source, transfer(source, target, ledger.Cause(op, phase.get(), reason)), op, reason)
@@ -52,21 +55,45 @@ def transfer(source: Tensor, target: Spec, cause: ledger.Cause, summed_to: np.dt
     return source
 
 
-def take_step(step: Step, cause: ledger.Cause, source: Tensor, dtype: np.dtype) -> Tensor:
-    moved = Tensor(step.target, dtype, source._device, [])
+def take_step(step: Step | Route, cause: ledger.Cause, source: Tensor, dtype: np.dtype) -> Tensor:
+    moved, device = Tensor(step.target, dtype, source._device, []), source._device
     if tracing := recorder.get():
         tracing.reshard(step, cause, source, moved)
     else:
-        if source._pieces:
-            moved._pieces = communicator(step.target.mesh).run(step, source._device, source._pieces, dtype)
+        if device.family != "meta" and (source._pieces or step.target.mesh.local_ranks):
+            link, group = communicator(step.mesh), buckets.current.get()
+            if group and step.communicates and step.mesh.comm != "local":
+                moved._pieces = group.add(link, device, Transfer(step, source._pieces, dtype), source.dtype)
+            else:
+                moved._pieces = link.run(step, device, source._pieces, dtype)
         ledger.record(step, step.bytes_sent(source.dtype.itemsize, dtype.itemsize), cause)
+    if step.source.mesh != step.target.mesh:  # a recomputed block keeps what another stage sent it
+        return moved
     return note_step(lambda again: take_step(step, cause._replace(phase=phase.get()), again, dtype), source, moved)
+
+
+def follow(source: Tensor, route: Route, op: str, reason: str) -> Tensor:
+    """`source`, which is placed as `route.source`, at the end of that route. The gradient takes it the other way."""
+    moved = take_step(route, ledger.Cause(op, phase.get(), reason), source, source.dtype)
+
+    def move_back(grad: Tensor) -> list[Tensor]:
+        grad = onto(grad, route.target.mesh, op, reason)
+        sums = [dim for dim in grad.spec.partial if dim != route.dim and route.target.placements[dim] == Replicate()]
+        ends = (route.target.reduced(), route.source.reduced())
+        start, end = (functools.reduce(lambda spec, dim: spec.placed(dim, Partial()), sums, each) for each in ends)
+        return [follow(_move_gradient(grad, start, moved_dtype, op, reason), route.backwards(start, end), op, reason)]
+
+    moved_dtype = source.dtype
+    record(route.kind, [source], [moved], move_back)
+    return moved
 
 
 def _move_gradient(grad: Tensor, target: Spec, dtype: np.dtype, op: str, reason: str) -> Tensor:
     """`move` for the gradient of a value of that dtype: see `is_unrounded`."""
     if dtype not in HALVES or grad.spec.mesh is ONE_DEVICE:
         return move(grad, target, op, reason)
+    if grad.spec.mesh != target.mesh:
+        grad = onto(_move_gradient(grad, _portable(grad.spec, target.mesh), dtype, op, reason), target.mesh, op, reason)
     moved = transfer(grad, target, ledger.Cause(op, phase.get(), reason), float32 if target.partial else dtype)
     return moved if target.partial else moved.astype(dtype)
 
@@ -85,9 +112,16 @@ def rounded_gradient(grad: Tensor, dtype: np.dtype, op: str) -> Tensor:
 
 def _link(source: Tensor, moved: Tensor, op: str, reason: str) -> Tensor:
     origin, target, dtype = source.spec, moved.spec, source.dtype
+    varied = [dim for dim in target.varying if dim not in origin.varying]
 
     def move_back(grad: Tensor) -> list[Tensor]:
-        undone = _undone(grad.spec, origin, target)
+        if grad.spec.mesh is not origin.mesh:
+            grad = onto(grad, common_mesh([origin.mesh, grad.mesh or origin.mesh]) or origin.mesh, op, reason)
+        before, after = origin.on(grad.spec.mesh), target.replicated_along(varied).on(grad.spec.mesh)
+        if varied:  # each device used the value in its own way, so their gradients add up
+            dims = [grad.spec.mesh.dim(origin.mesh.axis_names[dim]) for dim in varied]
+            grad = as_partial(_move_gradient(grad, grad.spec.varied(dims), dtype, op, reason), dims)
+        undone = _undone(grad.spec, before, after)
         return [_move_gradient(grad, undone, dtype, op, f"undoes the forward reshard ({reason})")]
 
     return _record_placement("reshard", source, moved, move_back)
@@ -102,8 +136,6 @@ def _record_placement(name: str, source: Tensor, placed: Tensor, backward: Calla
 
 def _undone(grad: Spec, origin: Spec, target: Spec) -> Spec:
     """Only the mesh axes that the reshard changed go back; on the others a partial gradient may still meet more."""
-    if grad.mesh is ONE_DEVICE:
-        grad = replicated(grad.shape, origin.mesh)
     placements = [
         now if old == new else Replicate() if isinstance(old, Partial) else old
         for now, old, new in zip(grad.placements, origin.placements, target.placements, strict=True)
@@ -111,40 +143,113 @@ def _undone(grad: Spec, origin: Spec, target: Spec) -> Spec:
     return Spec.from_placements(origin.shape, origin.mesh, placements)
 
 
-def move_once(source: Tensor, target: Spec, op: str, reason: str) -> Tensor:
-    """Like `move`, but later calls share the copy and its tape node for as long as `source` is unchanged."""
+def _copies_of(source: Tensor) -> dict[Any, Any]:
     if tracing := recorder.get():
-        copies = tracing.reshards_of(source)
-    else:
-        copies = source._reshards = source._reshards or {}
+        return tracing.reshards_of(source)
+    source._reshards = source._reshards or {}
+    return source._reshards
+
+
+def _once(source: Tensor, target: Spec, make: Callable[[], Tensor], link: Callable[[Tensor], Tensor]) -> Tensor:
+    """Later calls share the copy and its tape node, for as long as `source` is unchanged."""
+    copies = {} if source._sliced and target.mesh == source.spec.mesh else _copies_of(source)
     writes, copy, find_node = copies.get(target, (None, None, None))
     if writes != source._version.writes:
-        copy, find_node = transfer(source, target, ledger.Cause(op, phase.get(), reason)), None
+        copy, find_node = make(), None
     moved = copy.detach()
     if is_recorded([source]):
         # Held weakly: the node of a leaf points back at it, and a cycle would delay freeing both.
-        node = (find_node and find_node()) or _link(source, moved, op, reason)._node
+        node = (find_node and find_node()) or link(moved)._node
         node.reusable, moved._node, moved._requires_grad = True, node, True
         find_node = weakref.ref(node)
     copies[target] = (source._version.writes, copy, find_node)
     return moved
 
 
+def move_once(source: Tensor, target: Spec, op: str, reason: str) -> Tensor:
+    """Like `move` on one mesh, but an unchanged `source` moves only once."""
+    cause = ledger.Cause(op, phase.get(), reason)
+    return _once(source, target, lambda: transfer(source, target, cause), lambda new: _link(source, new, op, reason))
+
+
+def onto(source: Tensor, mesh: Mesh, op: str, reason: str) -> Tensor:
+    """`source` on another mesh of the same root, placed as before where that is possible."""
+    old = source.spec.mesh
+    if old == mesh:
+        return source
+    if old is ONE_DEVICE:
+        return spread(source, mesh)
+    if common_mesh([old, mesh]) is None:
+        raise ValueError(f"{op}: got a tensor on {old}, wanted one on {mesh}")
+    source = move(source, _portable(source.spec, mesh), op, reason)
+    if old.stage_axis is not None and old.chunk != mesh.chunk:
+        source = _sent(source, old.whole if mesh.stage_axis is None else old.stage(old.stage_axis, mesh.chunk), op)
+    if source.spec.mesh == mesh:
+        return source
+    # Where `mesh` has fewer devices, or more, the gradient stays there until it meets others or is placed.
+    is_reordered = sorted(mesh.axis_names) == sorted(old.axis_names) and mesh.axis_names != old.axis_names
+    return _record_placement(
+        "onto",
+        source,
+        relabelled(source, source.spec.on(mesh)),
+        lambda grad: [onto(grad, mesh[old.axis_names], op, reason) if is_reordered else grad],
+    )
+
+
+def _portable(spec: Spec, mesh: Mesh) -> Spec:
+    """Replicated along the axes that `mesh` lacks, and along those whose splits it would nest in another order."""
+    names = spec.mesh.axis_names
+    lost = [dim for dim, name in enumerate(names) if name not in mesh.axis_names or name == mesh.stage_axis]
+    for dims in spec.splits:
+        order = [mesh.dim(names[dim]) for dim in dims if dim not in lost]
+        lost += dims[1:] if order != sorted(order) else ()
+    return spec.replicated_along(lost)
+
+
+def _sent(source: Tensor, mesh: Mesh, op: str) -> Tensor:
+    route, home = from_stage(source.spec, mesh), source.spec.mesh
+    is_weight = source._is_parameter or source._version.origin is not None
+    reason = "a parameter is used by another stage" if is_weight else "it lies on another stage"
+    reason = reason if mesh.stage_axis else "every stage needs it"
+
+    def send() -> Tensor:
+        with buckets.together():
+            return take_step(route, ledger.Cause(op, phase.get(), reason), source, source.dtype)
+
+    def send_back(grad: Tensor) -> list[Tensor]:
+        return [grad if is_weight else onto(grad, home, op, reason)]  # a weight's waits for the last microbatch
+
+    sent = _once(source, route.target, send, lambda new: _record_placement(route.kind, source, new, send_back))
+    sent._sliced = source._sliced
+    return sent
+
+
 def spread(source: Tensor, mesh: Mesh) -> Tensor:
     """A one-device tensor as a replicated one that shares its memory."""
     # The gradient stays on the mesh, where it can be added to others before anything is reduced.
-    return _record_placement("spread", source, _replicas_on(mesh, source), lambda grad: [grad])
+    return _record_placement("spread", source, relabelled(source, replicated(source.shape, mesh)), lambda grad: [grad])
 
 
-def _replicas_on(mesh: Mesh, source: Tensor) -> Tensor:
-    """The memory of a tensor that is whole on each of its devices, as a replicated tensor on `mesh`."""
-    copies = Tensor(replicated(source.shape, mesh), source.dtype, source._device, [], source._version)
-    again = functools.partial(_replicas_on, mesh)
+def relabelled(source: Tensor, spec: Spec) -> Tensor:
+    """The same pieces under another Spec, off the tape. On another mesh, a rank has those of the nearest one."""
+    old, mesh = source.spec.mesh, spec.mesh
+    same = Tensor(spec, source.dtype, source._device, [], source._version)
+    again = functools.partial(relabelled, spec=spec)
     if tracing := recorder.get():
-        tracing.call("off_mesh" if mesh is ONE_DEVICE else "onto_mesh", again, [source], copies)
+        name = "off_mesh" if mesh is ONE_DEVICE else "relabel" if mesh == old else "onto_mesh"
+        tracing.call(name, again, [source], same)
+    elif mesh == old:
+        same._pieces = source._pieces
+    elif len(source._pieces) == 1:
+        same._pieces = [source._pieces[0]] * len(mesh.local_ranks)
     elif source._pieces:
-        copies._pieces = [source._pieces[0]] * len(communicator(mesh).ranks)
-    return note_step(again, source, copies)
+        same._pieces = [source._pieces[old.nearest(mesh, rank)] for rank in mesh.local_ranks]
+    return note_step(again, source, same)
+
+
+def as_partial(source: Tensor, dims: Sequence[int], reduce: str = "sum") -> Tensor:
+    """What varies along these mesh axes, as the terms of one sum. Off the tape."""
+    return relabelled(source, functools.reduce(lambda spec, dim: spec.placed(dim, Partial(reduce)), dims, source.spec))
 
 
 def reshard(source: Tensor, placements: Sequence[Placement]) -> Tensor:
@@ -159,7 +264,8 @@ def gather(source: Tensor, op: str = "numpy", reason: str = "the host reads the 
         return source.detach()
     with no_grad():
         whole = move(source, replicated(source.shape, source.spec.mesh), op, reason)
-    return _replicas_on(ONE_DEVICE, whole)
+        whole = onto(whole.detach(), source.spec.mesh.whole, op, reason)
+    return relabelled(whole, replicated(source.shape))
 
 
 def place_gradient(grad: Tensor, leaf: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from toolkit.comm import communicator
 from toolkit.core.recording import recorder
 from toolkit.core.seams import functions
 from toolkit.core.tensor_math import MathMethods
@@ -31,10 +30,11 @@ clock = itertools.count()
 class Version:
     """Counts the writes to some memory. Views of that memory share one."""
 
-    __slots__ = ("created", "writes")
+    __slots__ = ("created", "origin", "writes")
 
     def __init__(self) -> None:
         self.created, self.writes = next(clock), 0
+        self.origin: Any = None  # of a sharded parameter's gathered copy: see `core/sliced.py`
 
 
 class RunningSum(NamedTuple):
@@ -77,7 +77,7 @@ class Tensor(MathMethods, Displayable):
 
     __slots__ = (
         *("__weakref__", "_device", "_node", "_output_index", "_pieces", "_requires_grad", "_reshards", "_version"),
-        *("_grad", "_is_parameter", "_listing", "dtype", "spec"),
+        *("_grad", "_is_parameter", "_listing", "_sliced", "dtype", "spec"),
     )
     __array_priority__ = 1000  # so that `array + tensor` is ours to answer
 
@@ -88,6 +88,7 @@ class Tensor(MathMethods, Displayable):
         self._grad: Any = None
         self._is_parameter = False  # true of a leaf that has asked for a gradient, even once it is frozen
         self._listing: Any = None  # see `nn/ownership.py`
+        self._sliced: tuple[str, ...] = ()  # the mesh axes whose splits only store it: see `core/sliced.py`
         self._device = device
         self._pieces = pieces  # one for each rank that this process plays; none on `meta`
         self._version = version or Version()
@@ -178,9 +179,10 @@ class Tensor(MathMethods, Displayable):
         """A copy of the piece that a rank holds."""
         _check_readable()
         self.spec.mesh.coordinates(rank)
-        ranks = communicator(self.spec.mesh).ranks if self._pieces else (rank,)
+        ranks = (rank,) if self.device == "meta" else self.spec.mesh.local_ranks
         if rank not in ranks:
-            raise ValueError(f"rank: got {rank}, whose piece is in another process; this one holds rank {ranks[0]}")
+            held = f"rank {ranks[0]}" if ranks else "nothing of that stage"
+            raise ValueError(f"rank: got {rank}, whose piece is in another process; this one holds {held}")
         return self._device.to_host(self._pieces[ranks.index(rank)] if self._pieces else None)
 
     def reshard(self, placements: Sequence[Placement]) -> Tensor:

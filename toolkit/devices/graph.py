@@ -31,7 +31,7 @@ class Graph:
         self._segments: list[Callable[[], None]] = []
 
     def add(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        self._calls.append((function, self._off_loan(args)))
+        self._calls.append((function, self.off_loan(args)))
 
     def cut(self, on_host: Callable[[], None] | None = None) -> None:
         """End the segment so far. `on_host` runs after it at each launch, and may wait for the device."""
@@ -45,10 +45,10 @@ class Graph:
         for segment in self._segments:
             segment()
 
-    def _off_loan(self, value: Any) -> Any:
+    def off_loan(self, value: Any) -> Any:
         """An argument on the same memory that does not keep the pool from lending that memory again."""
         if isinstance(value, tuple):
-            return getattr(value, "_make", tuple)(map(self._off_loan, value))
+            return getattr(value, "_make", tuple)(map(self.off_loan, value))
         if isinstance(value, DeviceArray):
             return DeviceArray(value.shape, value.dtype, self.pool.twin(value.memory))
         if isinstance(value, np.ndarray) and value.size:

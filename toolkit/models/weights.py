@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from toolkit.comm import communicator
 from toolkit.core.creation import from_pieces
 from toolkit.core.tensor import Tensor
 from toolkit.devices.arrays import window
@@ -100,7 +99,7 @@ def _checked_files(path: Path, uses: Mapping[str, list[_Use]], table: str, ignor
 
 def _places(target: Tensor, item: int | None) -> list[tuple[object, tuple[slice, ...], int]]:
     """Each distinct local piece that holds some of the values, with its slices of them and its row for the item."""
-    ranks, found = communicator(target.spec.mesh).ranks, {}
+    ranks, found = target.spec.mesh.local_ranks, {}
     for rank, piece in zip(ranks, target._pieces, strict=True):
         slices = target.spec.slices(rank)
         if piece.size and (item is None or slices[0].start <= item < slices[0].stop):

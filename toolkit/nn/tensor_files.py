@@ -42,7 +42,7 @@ def write_file(tensors: Mapping[str, Any], path: str | os.PathLike[str], metadat
         raise ValueError("tensors: got the name '__metadata__', which the file format keeps for itself")
     arrays = {name: np.asarray(host_values(value, name=name), order="C") for name, value in tensors.items()}
     meshes = [value.mesh for value in tensors.values() if isinstance(value, Tensor) and value.mesh is not None]
-    group = next((communicator(mesh) for mesh in meshes if mesh.comm == "mpi"), None)
+    group = next((communicator(mesh.root) for mesh in meshes if mesh.comm == "mpi"), None)
     if group is None or 0 in group.ranks:
         try:
             with replacing(Path(path).resolve()) as draft:

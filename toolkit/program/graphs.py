@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from toolkit.comm import communicator, ledger
+from toolkit.comm import buckets, communicator, ledger
+from toolkit.comm.base import Communicator, Flight, Transfer
 from toolkit.core.arguments import check_integer
 from toolkit.core.creation import from_pieces
 from toolkit.core.exchange import send_rows
 from toolkit.core.tensor import Tensor
 from toolkit.devices import get_device
-from toolkit.program.executor import Executor
+from toolkit.program.executor import Executor, run_schedule
 from toolkit.program.program import Program, Step, present
 from toolkit.program.scope import Scope
 from toolkit.sharding.exchange import Exchange
@@ -105,7 +106,10 @@ class CapturedProgram:
 
     def _capture(self, executor: Executor, fixed: dict[str, Any]) -> Any:
         with self._device.capture() as graph:
-            executor.run(fixed, functools.partial(_capture_step, graph, self._entries))
+            perform = functools.partial(_capture_step, graph, self._entries)
+            run_schedule(executor.schedule, fixed, perform, functools.partial(_capture_start, graph))
+            for name in executor.kept:  # whatever is still arriving is waited for inside the graph
+                list(getattr(fixed.get(name), "_pieces", ()))
         return graph
 
     def is_bound_to(self, values: dict[str, Any]) -> bool:
@@ -126,23 +130,48 @@ class CapturedProgram:
 
 
 def _capture_step(graph: Any, entries: dict[int, Any], step: Step, inputs: list[Tensor]) -> Sequence[Any]:
-    """A collective passes through the host if it is between processes or uneven, so the graph is cut around it."""
+    """The host starts a collective that is between processes or uneven, so the graph is cut around it."""
     is_uneven = bool(step.collective) and isinstance(step.origin[0], Exchange)
-    if not step.collective or (inputs[0].spec.mesh.comm == "local" and not is_uneven):
+    if not step.collective or (not is_uneven and (inputs[0].spec.mesh.comm == "local" or buckets.current.get())):
         return step.run(*inputs)
     source, (exchange, cause), (result,) = inputs[0], step.origin, present(step.outputs)
-    target, link = _empty(result.spec, result.dtype, source._device), communicator(source.spec.mesh)
+    target, pieces = _empty(result.spec, result.dtype, source._device), [list(each._pieces) for each in inputs]
 
     def send_uneven() -> None:
-        pieces, sent = send_rows(exchange, *inputs)
+        received, sent = send_rows(exchange, *inputs)
         entries[id(step)] = functools.partial(ledger.record_uneven, exchange, sent, cause)
-        _copy(target, pieces)
+        _copy(target, received)
 
     def send() -> None:
-        _copy(target, link.run(exchange, source._device, source._pieces, result.dtype))
+        _copy(target, communicator(exchange.mesh).run(exchange, source._device, pieces[0], result.dtype))
 
-    graph.cut(send_uneven if is_uneven else send)
+    if source._pieces or target._pieces:
+        graph.cut(send_uneven if is_uneven else send)
     return [target]
+
+
+def _capture_start(graph: Any, link: Communicator, device: Any, bucket: Sequence[Transfer]) -> Flight:
+    """One cut starts the bucket, and another, before its first use, waits for it."""
+    in_flight: list[Flight] = []
+    targets = [_empty(step.target, dtype, device) for step, _, dtype in bucket]
+    held = [each._replace(pieces=graph.off_loan(tuple(each.pieces))) for each in bucket]
+
+    def start() -> None:
+        in_flight[:] = [link.start(device, held)]
+
+    def wait() -> None:
+        for target, pieces in zip(targets, in_flight.pop()(), strict=True):
+            _copy(target, pieces)
+
+    def cut_to_wait() -> list[list[Any]]:
+        graph.cut(wait)
+        lent = [list(target._pieces) for target in targets]
+        for target in targets:  # the graph's pool may then lend that memory again
+            target._pieces = graph.off_loan(tuple(target._pieces))
+        return lent
+
+    graph.cut(start)
+    return cut_to_wait
 
 
 def _empty_like(model: Tensor) -> Tensor:

@@ -67,6 +67,9 @@ class Step:
     origin: Any = field(default=None, repr=False)
     """The `Op`, or the reshard's step and its cause."""
     allow_tf32: bool = False
+    bucket: int | None = field(default=None, repr=False)
+    """Neighbours with the same number start together, and run beside the steps that follow."""
+    plan: Any = field(default=None, repr=False)
 
     @property
     def transfer(self) -> tuple[Any, int, Any]:

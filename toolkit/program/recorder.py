@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
+from toolkit.comm import buckets
 from toolkit.comm.ledger import Cause
 from toolkit.core import recording
 from toolkit.core.apply import execute
@@ -25,6 +26,7 @@ from toolkit.program.user_code import is_library
 from toolkit.sharding import Shard, Spec
 from toolkit.sharding import reshard as reshard_plans
 from toolkit.sharding.exchange import Exchange
+from toolkit.sharding.routes import Route
 
 
 class TraceError(RuntimeError):
@@ -144,9 +146,10 @@ class Recorder:
             flops_per_device=-(-flops // _ways_split([*plan.placed.inputs, *plan.placed.outputs])),
             origin=op,
             allow_tf32=plan.precision != EXACT,
+            plan=plan,
         )
 
-    def reshard(self, step: reshard_plans.Step, cause: Cause, source: Tensor, moved: Tensor) -> None:
+    def reshard(self, step: reshard_plans.Step | Route, cause: Cause, source: Tensor, moved: Tensor) -> None:
         dtype = moved.dtype
         self._add_transfer(step, cause, lambda tensor: [take_step(step, cause, tensor, dtype)], [source], moved)
 
@@ -154,9 +157,14 @@ class Recorder:
         self._add_transfer(route, cause, lambda *given: [take_exchange(route, cause, *given)], [rows, counts], moved)
 
     def _add_transfer(
-        self, step: reshard_plans.Step | Exchange, cause: Cause, run: Any, inputs: Sequence[Tensor], moved: Tensor
+        self,
+        step: reshard_plans.Step | Route | Exchange,
+        cause: Cause,
+        run: Any,
+        inputs: Sequence[Tensor],
+        moved: Tensor,
     ) -> None:
-        mesh = step.source.mesh
+        mesh, group = step.source.mesh, buckets.current.get()
         self._add(
             "slice_shard" if step.kind == "slice" else step.kind,
             run,
@@ -167,6 +175,7 @@ class Recorder:
             bytes_per_device=-(-step.bytes_sent(inputs[0].dtype.itemsize, moved.dtype.itemsize) // mesh.size),
             reason=cause.reason,
             origin=(step, cause),
+            bucket=group.number if group and step.communicates else None,
         )
 
     def call(self, name: str, function: Callable[..., Tensor], inputs: Sequence[Tensor], result: Tensor) -> Tensor:

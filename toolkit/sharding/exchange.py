@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from toolkit.sharding.mesh import Mesh
 from toolkit.sharding.placements import Partial, Placement, Replicate, Shard
 from toolkit.sharding.spec import Spec, piece_bounds
 
@@ -35,6 +36,10 @@ class Exchange:
     rows_at_experts: int
     is_return: bool = False
     kind, communicates = "all_to_all", True
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.at_tokens.mesh
 
     @property
     def at_experts(self) -> Spec:

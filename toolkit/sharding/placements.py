@@ -40,3 +40,8 @@ class Partial:
 
 
 Placement = Shard | Replicate | Partial
+
+
+@dataclass(frozen=True)
+class Varying:
+    """Inside `shard_map`: each device along the mesh axis has a tensor of its own. Rules never see it."""

@@ -9,6 +9,7 @@ import math
 import operator
 from dataclasses import dataclass
 
+from toolkit.sharding.mesh import Mesh
 from toolkit.sharding.placements import Partial, Placement, Replicate, Shard
 from toolkit.sharding.spec import Spec, piece_bounds, piece_runs
 
@@ -20,7 +21,7 @@ _KINDS = {
     (Partial, Replicate): "all_reduce",
     (Partial, Shard): "reduce_scatter",
 }
-_LOCAL_KINDS = ("slice", "make_partial")
+_LOCAL_KINDS = ("slice", "make_partial", "vary")
 Cost = tuple[int, ...]
 """Elements sent; then, to break ties: collectives, traffic on early mesh axes (whose links are slowest), and steps."""
 
@@ -33,6 +34,10 @@ class Step:
     dim: int
     source: Spec
     target: Spec
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.source.mesh
 
     @property
     def communicates(self) -> bool:
@@ -97,6 +102,8 @@ def plan_reshard(source: Spec, target: Spec) -> tuple[Step, ...]:
     """
     if (source.shape, source.mesh) != (target.shape, target.mesh):
         raise ValueError(f"target: got shape {target.shape} on {target.mesh}, wanted {source.shape} on {source.mesh}")
+    if source.varying != target.varying:
+        return _plan_varying(source, target)
     movable = _movable_dims(source, target)
     tie_break = itertools.count()
     best: dict[Spec, Cost] = {source: (0, 0, 0, 0)}
@@ -114,6 +121,18 @@ def plan_reshard(source: Spec, target: Spec) -> tuple[Step, ...]:
                 if step.target not in best or total < best[step.target]:
                     best[step.target] = total
                     heapq.heappush(queue, (total, next(tie_break), step.target, (*steps, step)))
+
+
+def _plan_varying(source: Spec, target: Spec) -> tuple[Step, ...]:
+    """What all devices hold can become each one's own; the way back takes a collective, which the user must choose."""
+    if lost := [source.mesh.axis_names[dim] for dim in source.varying if dim not in target.varying]:
+        raise ValueError(
+            f"a tensor {source} differs between the devices along {lost[0]!r}, so it has no global value; "
+            "use tk.collectives.psum or all_gather, or return it from shard_map"
+        )
+    dim = next(dim for dim in target.varying if dim not in source.varying)
+    shared = target.placed(dim, Replicate())
+    return (*plan_reshard(source, shared), Step("vary", dim, shared, target))
 
 
 def _movable_dims(source: Spec, target: Spec) -> list[int]:

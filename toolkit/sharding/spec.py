@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Iterable, Sequence
 
 from toolkit.sharding.mesh import ONE_DEVICE, Mesh
-from toolkit.sharding.placements import Partial, Placement, Replicate, Shard
+from toolkit.sharding.placements import Partial, Placement, Replicate, Shard, Varying
 
 Shape = tuple[int, ...]
 MeshAxes = int | str | Sequence[int | str] | None
@@ -55,7 +55,7 @@ class Spec:
     splits it, or several in mesh order. `partial` lists the mesh axes over which values must still be reduced.
     """
 
-    __slots__ = ("_hash", "_owners", "_regions", "key", "mesh", "placements", "shape", "splits")
+    __slots__ = ("_hash", "_owners", "_regions", "key", "mesh", "placements", "shape", "splits", "varying")
 
     def __init__(
         self,
@@ -93,7 +93,7 @@ class Spec:
         if not isinstance(placements, Sequence) or len(placements) != mesh.ndim:
             raise ValueError(f"placements: got {placements!r}, wanted a list with one for each axis of {mesh}")
         for placement in placements:
-            if not isinstance(placement, Placement):
+            if not isinstance(placement, Placement | Varying):
                 raise TypeError(f"placements: got {placement!r}, wanted Shard(axis), Replicate() or Partial()")
         return _spec(tuple(shape), mesh, tuple(placements))
 
@@ -108,6 +108,7 @@ class Spec:
         self.splits = tuple(
             tuple(dim for dim, split in enumerate(split_axes) if split == axis) for axis in range(len(shape))
         )
+        self.varying = tuple(dim for dim, each in enumerate(placements) if isinstance(each, Varying))
         self._hash = hash((self.shape, mesh, self.placements))
         self.key = f"{self.shape} {mesh!r} {self.placements}"  # equal for equal Specs, and hashed with no Python call
         # Filled rank by rank, so that a Spec on a large mesh costs no more than one on a small one.
@@ -147,9 +148,25 @@ class Spec:
         """This Spec with another placement on one mesh axis."""
         return _spec(self.shape, self.mesh, (*self.placements[:dim], placement, *self.placements[dim + 1 :]))
 
+    def varied(self, dims: Iterable[int]) -> Spec:
+        """This Spec with a tensor of its own for each device along these mesh axes."""
+        return functools.reduce(lambda spec, dim: spec.placed(dim, Varying()), dims, self)  # type: ignore[arg-type]
+
+    def replicated_along(self, dims: Iterable[int]) -> Spec:
+        return functools.reduce(lambda spec, dim: spec.placed(dim, Replicate()), dims, self)
+
+    def on(self, mesh: Mesh) -> Spec:
+        """The same placements, by their axes' names, on a related mesh. Axes that only that has are replicated."""
+        if mesh == self.mesh:
+            return self
+        own = dict(zip(self.mesh.axis_names, self.placements, strict=True))
+        own.pop(mesh.stage_axis or "", None)
+        own.pop(self.mesh.stage_axis or "", None)
+        return _spec(self.shape, mesh, tuple(own.get(name, Replicate()) for name in mesh.axis_names))
+
     def reduced(self) -> Spec:
         """This Spec with every partial mesh axis replicated."""
-        return functools.reduce(lambda spec, dim: spec.placed(dim, Replicate()), self.partial, self)
+        return self.replicated_along(self.partial)
 
     def region(self, rank: int) -> tuple[Shape, Shape]:
         """The offset and the shape of the block that a rank holds."""
@@ -196,6 +213,8 @@ class Spec:
         text = f"[{', '.join(axes)}]"
         if self.partial:
             text += f" partial {self.reduce} over {', '.join(names[dim] for dim in self.partial)}"
+        if self.varying:
+            text += f" varying over {', '.join(names[dim] for dim in self.varying)}"
         return text
 
     def __repr__(self) -> str:
