@@ -11,7 +11,9 @@ from toolkit.machine import started_as_ranks
 
 ROOT = Path(__file__).parents[2]
 COMM = "mpi" if started_as_ranks() else "local"
+DEVICE = "cpu"
 
+under_mpi = pytest.mark.skipif(COMM != "mpi", reason="runs in the job that test_under_mpi.py starts")
 needs_mpi = pytest.mark.skipif(bool(ranks.mpi_problem()), reason=str(ranks.mpi_problem()))
 
 

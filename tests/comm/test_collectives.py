@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import toolkit as tk
-from tests.comm.ranks import COMM, mesh_of_four
+from tests.comm.ranks import DEVICE, mesh_of_four, under_mpi
+from tests.comm.wire import ledger_held_to_the_wire
 from toolkit import Partial, Replicate, Shard
 from toolkit.comm import communicator
 from toolkit.devices.threads import THREADS
@@ -15,7 +16,6 @@ from toolkit.dtypes import DTYPES
 from toolkit.sharding import Spec
 
 CHOICES = [Replicate(), Shard(0), Shard(1), Partial()]
-under_mpi = pytest.mark.skipif(COMM != "mpi", reason="runs in the job that test_under_mpi.py starts")
 
 
 def spread_out(values, mesh, placements, device="cpu"):
@@ -105,59 +105,24 @@ def test_replicas_that_differ_are_refused():
         tk.from_local([[1.0], [1.0], [2.0], [3.0]], mesh_of_four(a=2, b=2), [Shard(0), Replicate()])
 
 
-class CountingGroup:
-    """Stands between the toolkit and MPI, and adds up the bytes that this rank hands over for other ranks."""
-
-    def __init__(self, group):
-        self.group, self.sent = group, 0
-        self.size, self.rank = group.size, group.rank
-
-    def Allgatherv(self, send, receive):
-        self.sent += send.nbytes * (self.group.size - 1)
-        self.group.Allgatherv(send, receive)
-
-    def Alltoallv(self, send, receive):
-        self.sent += send[0].nbytes - send[1][self.group.rank] * send[0].itemsize
-        self.group.Alltoallv(send, receive)
-
-    def Reduce_scatter(self, send, receive, counts, operation):
-        self.sent += send.nbytes - receive.nbytes
-        self.group.Reduce_scatter(send, receive, counts, operation)
-
-    def Allreduce(self, send, receive, operation):
-        """Carried out as a ring does it, so that its bytes can be counted too."""
-        counts = [len(part) for part in np.array_split(send, self.group.size)]
-        own = np.empty(counts[self.group.rank], send.dtype)
-        self.Reduce_scatter(send, own, counts, operation)
-        self.Allgatherv(own, [receive, counts])
-
-
 @under_mpi
 @pytest.mark.parametrize("dtype", [tk.float32, tk.bfloat16], ids=str)
-def test_the_ledger_equals_the_bytes_handed_to_mpi(monkeypatch, dtype):
-    mesh = mesh_of_four(a=2, b=2)
-    values, link = np.ones((5, 3), dtype), communicator(mesh)
-    tk.shard(values, mesh, [Shard(0), Shard(1)], "cpu").numpy()
+def test_the_ledger_equals_the_bytes_sent(dtype):
+    mesh, values = mesh_of_four(a=2, b=2), np.ones((5, 3), dtype)
     for old, new in itertools.permutations([(0, 0), (1, 1), (1, 2), (2, 1), (3, 0), (3, 3), (1, 3)], 2):
-        source = tk.shard(values, mesh, [CHOICES[index] for index in old], "cpu")
-        with monkeypatch.context() as patch, tk.ledger() as log:
-            groups = {dim: CountingGroup(group) for dim, group in link._along.items()}
-            patch.setattr(link, "_along", groups)
+        source = tk.shard(values, mesh, [CHOICES[index] for index in old], DEVICE)
+        with ledger_held_to_the_wire(mesh):
             source.reshard([CHOICES[index] for index in new])
-        sent = sum(link.share("counts", [sum(group.sent for group in groups.values())]))
-        assert sent == sum(entry.total_bytes for entry in log.entries), (old, new)
 
 
 @under_mpi
-def test_the_ledger_equals_the_bytes_of_an_unrounded_gradient(monkeypatch):
-    mesh, link = mesh_of_four(a=4), communicator(mesh_of_four(a=4))
-    bias = tk.shard(np.ones(5, tk.bfloat16), mesh, [Replicate()], "cpu", requires_grad=True)
-    x = tk.shard(np.ones((4, 5), tk.bfloat16), mesh, [Shard(0)], "cpu")
-    x.numpy()
-    monkeypatch.setattr(link, "_along", {0: CountingGroup(link._along[0])})
-    with tk.ledger() as log:
+def test_the_ledger_equals_the_bytes_of_an_unrounded_gradient():
+    mesh = mesh_of_four(a=4)
+    bias = tk.shard(np.ones(5, tk.bfloat16), mesh, [Replicate()], DEVICE, requires_grad=True)
+    x = tk.shard(np.ones((4, 5), tk.bfloat16), mesh, [Shard(0)], DEVICE)
+    with ledger_held_to_the_wire(mesh) as log:
         (x + bias).backward(x)
-    assert sum(link.share("counts", [link._along[0].sent])) == log.entries[0].total_bytes == 5 * 3 * (4 + 2)
+    assert log.entries[0].total_bytes == 5 * 3 * (4 + 2)
     assert bias.grad.tolist() == [4] * 5
 
 

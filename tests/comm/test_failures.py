@@ -23,6 +23,7 @@ if is_rank_one:
     {late}
 print("the sum is", x.item())
 """
+slow = pytest.mark.slow
 RAISE = "raise KeyError('no such batch')"
 
 
@@ -33,7 +34,7 @@ RAISE = "raise KeyError('no such batch')"
         ("pass", RAISE, ["rank 1 of 2 failed", "KeyError: 'no such batch'"]),
         (RAISE, "pass", ["a rank failed", "KeyError: 'no such batch'"]),
         ("pass", "os.kill(os.getpid(), signal.SIGKILL)", ["signal 9"]),
-        pytest.param("pass", "sys.exit(0)", ["rank 1 has ended, so it cannot join"], marks=pytest.mark.slow),
+        pytest.param("pass", "sys.exit(0)", ["rank 1 has ended, so it cannot join"], marks=slow),
     ],
     ids=["raises", "raises before its mesh", "is killed", "exits"],
 )
@@ -42,6 +43,37 @@ def test_the_job_ends_when_a_rank(early, late, shown):
     assert status != 0
     assert "the sum is" not in output
     assert all(text in output for text in shown), output
+
+
+STAGES = """
+import numpy as np, toolkit as tk
+from toolkit.core.reshard import onto
+mesh = tk.Mesh(dict(pp=2, tp={tp}), comm="mpi")
+(rank,), first, second = mesh.local_ranks, mesh.stage("pp", 0), mesh.stage("pp", 1)
+def ones(stage, placement=tk.Replicate()):
+    return tk.shard(np.ones((2, 2), np.float32), stage, [tk.Replicate(), placement], "cpu")
+def send(start, end):
+    return list(onto(ones(start), end, "test", "asked for")._pieces)
+"""
+
+
+@needs_mpi
+@pytest.mark.parametrize(
+    ("tp", "script", "shown"),
+    [
+        (1, "rank == 1 and send(first, second)", "rank 0 has ended, so it cannot join"),
+        (1, "rank == 0 and send(first, second)", "rank 1 has ended without joining a send"),
+        (1, "send(first, second) if rank else ones(second).numpy()", "rank 1 waits for rank 0: send of float32"),
+        (1, "tk.ops.embedding(np.array([77]), ones(first))", "77"),
+        pytest.param(
+            2, "rank and ones(first, tk.Partial()).reshard([tk.Replicate()] * 2)", "rank 0 has ended", marks=slow
+        ),
+    ],
+    ids=["no send", "no receive", "a deadlock", "a bad value that nothing reads", "a member has ended"],
+)
+def test_a_job_of_stages_ends_after(tp, script, shown):
+    status, output = run_ranks(2 * tp, "-c", STAGES.format(tp=tp) + script)
+    assert status != 0 and shown in output, output
 
 
 @needs_mpi
@@ -66,7 +98,7 @@ def test_a_failure_in_a_section_pairs_with_no_later_collective(tmp_path):
     (tmp_path / "test_job.py").write_text(textwrap.dedent(tests))
     status, output = run_ranks(2, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--rootdir", tmp_path, tmp_path)
     assert status != 0
-    assert output.count("2 failed") == 2, output
+    assert output.count("2 failed in") == 2, output
     assert all(text in output for text in ["KeyError: 'no such batch'", "disagree", "rank 1 has ended"]), output
 
 

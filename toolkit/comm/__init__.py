@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 
 from toolkit.comm.base import Communicator
+from toolkit.comm.distributed import Distributed
 from toolkit.comm.in_process import InProcess
 from toolkit.comm.job import end_job_on_error, section
-from toolkit.comm.mpi import Mpi
 from toolkit.machine import started_as_ranks
 from toolkit.sharding.mesh import Mesh, on_mpi_mesh
 
@@ -17,7 +17,7 @@ __all__ = ["section"]
 @functools.cache
 def communicator(mesh: Mesh) -> Communicator:
     """What carries out collectives on this mesh."""
-    return Mpi(mesh) if mesh.comm == "mpi" else InProcess(mesh)
+    return Distributed(mesh) if mesh.comm == "mpi" else InProcess(mesh)
 
 
 on_mpi_mesh(lambda mesh: communicator(mesh).ranks)

@@ -28,7 +28,7 @@ class InProcess(Communicator):
             senders = self.mesh.group(rank, step.dim)
             parts = [overlap(held[sender], source, sender, target, rank) for sender in senders]
             if isinstance(placement, Partial):
-                return _reduced(device, parts, placement.reduce, dtype)
+                return reduced(device, parts, placement.reduce, dtype)
             joined = device.empty(target.region(rank)[1], dtype)
             for sender, part in zip(senders, parts, strict=True):
                 device.copy(overlap(joined, target, rank, source, sender), part)
@@ -66,7 +66,8 @@ class InProcess(Communicator):
         return self.each_distinct(route.target, receive)
 
 
-def _reduced(device: Device, parts: Sequence[Window], reduce: str, dtype: np.dtype) -> Array:
+def reduced(device: Device, parts: Sequence[Window], reduce: str, dtype: np.dtype) -> Array:
+    """The sum or max of the parts, in their order, rounded once."""
     shape, terms = parts[0].shape, parts[0].array.dtype
     # Two 16-bit terms are added in float32 by any kernel; more need a float32 total.
     widens = reduce == "sum" and terms in HALVES and (len(parts) > 2 or dtype != terms)

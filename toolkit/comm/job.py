@@ -1,7 +1,7 @@
-"""The MPI job that this process belongs to, and the agreement that keeps its ranks from waiting for ever.
+"""The MPI job that this process belongs to, and what keeps its ranks from waiting for ever.
 
-MPI hangs or mixes up data when ranks call different collectives. So before each one, all ranks compare a checksum of
-what they are about to do. A rank that has met a bad value, or whose script has ended, says so in the same exchange.
+Each rank counts the exchanges that it has entered, channel by channel. One that has waited for long, or whose script
+has ended, sends its counts to the others. From those a waiting rank can tell that a peer will never come.
 """
 
 from __future__ import annotations
@@ -14,17 +14,17 @@ import signal
 import sys
 import time
 import traceback
-import zlib
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from toolkit.comm.launcher import start_mpi
+from toolkit.devices.base import Device
 
 _SECONDS_OF_SPINNING = 0.002
 _SECONDS_OF_A_NAP = 0.0002
+_SECONDS_BEFORE_A_NOTICE = 2.0
 _SECONDS_TO_FORWARD_OUTPUT = 0.3
 _sections: ContextVar[tuple[str, ...]] = ContextVar("sections", default=())
 
@@ -44,10 +44,23 @@ def section(name: str) -> Iterator[None]:
         _sections.reset(token)
 
 
-class _Status(NamedTuple):
+def in_sections(doing: str) -> str:
+    return " in ".join([doing, *_sections.get()])
+
+
+class Turn(NamedTuple):
+    """An exchange that is complete only once each of `peers` has entered `channel` this many times."""
+
+    channel: Hashable
+    number: int
+    peers: tuple[int, ...]
     doing: str
-    error: tuple[type[Exception], str] | None
-    has_ended: bool
+
+
+class _Notice(NamedTuple):
+    entered: Counter[Hashable]
+    waits_for: Sequence[Turn]
+    ending: str = ""
 
 
 class Job:
@@ -55,51 +68,110 @@ class Job:
         self.MPI = start_mpi()
         self.world = self.MPI.COMM_WORLD.Dup()  # apart from any messages of the user's own
         self.rank, self.size = self.world.rank, self.world.size
-        self._ended = ""
+        self.unchecked: set[Device] = set()
+        """Devices whose error record the ranks have yet to look at together."""
+        self._board = self.world.Dup()
+        self._notices: dict[int, _Notice] = {}
+        self._entered: Counter[Hashable] = Counter()
+        self._peers: dict[Hashable, tuple[int, ...]] = {}
+        self._pending: list[Any] = []
+        self._failure = ""
         self._process = os.getpid()
         if self.size > 1:
             end_job_on_error()
             atexit.register(self._leave)
 
-    def agree(self, doing: str, check: Callable[[], None] = lambda: None) -> None:
-        """Return once every rank is `doing` the same and has passed its `check`; otherwise raise on all of them."""
-        if self._ended:
-            raise RuntimeError(self._ended)
-        error = None
+    def enter(self, channel: Hashable, peers: tuple[int, ...], doing: str) -> Turn:
+        if self._failure:
+            raise RuntimeError(self._failure)
+        self._entered[channel] += 1
+        self._peers[channel] = peers
+        return Turn(channel, self._entered[channel], peers, doing)
+
+    def keep(self, *requests: Any) -> None:
+        """Hold requests, and with them their buffers, until they complete, whether or not anyone waits for them."""
+        self._pending = [*(each for each in self._pending if not self._is_over(each)), *requests]
+
+    def _is_over(self, request: Any) -> bool:
         try:
-            check()
-        except Exception as caught:
-            error = (type(caught), str(caught))
-        statuses = self._compare(_Status(" in ".join([doing, *_sections.get()]), error, False))
-        for status in statuses:
-            if status.error:
-                raise status.error[0](status.error[1])
-        if statuses:
-            listing = "".join(f"\n  rank {rank}: {status.doing}" for rank, status in enumerate(statuses))
-            raise RuntimeError(self._ended or f"the ranks disagree on the next collective:{listing}")
+            return bool(request.Test())
+        except self.MPI.Exception as error:
+            if error.Get_error_class() != self.MPI.ERR_TRUNCATE:
+                raise
+            return True  # a send of another size, which its header reports
 
-    def share(self, doing: str, value: Any) -> list[Any]:
-        """Every rank's `value`, which is a small Python object."""
-        self.agree(doing)
-        return self.world.allgather(value)
+    def wait(self, requests: Sequence[Any], turns: Sequence[Turn] = ()) -> None:
+        self.wait_until(lambda: all(map(self._is_over, requests)), turns)
 
-    def _compare(self, own: _Status) -> list[_Status]:
-        """Nothing if all ranks have the same status and no error; else the status of each."""
-        checksum = zlib.crc32(own.doing.encode())
-        largest = np.array([checksum, -checksum, own.error is not None], np.int64)
-        _wait(self.world.Iallreduce(self.MPI.IN_PLACE, largest, self.MPI.MAX))
-        if largest[0] == -largest[1] and not largest[2]:
-            return []
-        statuses: list[_Status] = self.world.allgather(own)
-        for rank, status in enumerate(statuses):
-            if status.has_ended:
-                self._ended = self._ended or f"rank {rank} {status.doing}, so it cannot join a collective"
-        return statuses
+    def wait_until(self, is_done: Callable[[], bool], turns: Sequence[Turn] = ()) -> None:
+        """Raises if `turns` can never complete. MPI's own wait would starve a rank on this core, and ignore Ctrl-C."""
+        start, has_told = time.monotonic(), not turns
+        has_news = self._read_notices() or bool(self._notices)
+        while not is_done():
+            waited = time.monotonic() - start
+            if waited < _SECONDS_OF_SPINNING:
+                getattr(os, "sched_yield", int)()
+                continue
+            if waited > _SECONDS_BEFORE_A_NOTICE and not has_told:
+                self._tell(_Notice(self._entered, turns))
+                has_told = has_news = True
+            if (self._read_notices() or has_news) and (failure := self._why_stuck(turns, has_told)):
+                self._failure = failure
+                raise RuntimeError(failure)
+            has_news = False
+            time.sleep(_SECONDS_OF_A_NAP)
+
+    def _tell(self, notice: _Notice) -> None:
+        self.keep(*(self._board.isend(notice, rank) for rank in range(self.size) if rank != self.rank))
+
+    def _read_notices(self) -> bool:
+        has_news = False
+        while self._board.iprobe(status=(status := self.MPI.Status())):
+            self._notices[status.source], has_news = self._board.recv(source=status.source), True
+        return has_news
+
+    def _absent(self, turns: Sequence[Turn], notices: dict[int, _Notice]) -> Iterator[tuple[int, Turn]]:
+        """The peers that had not come to these turns when they last gave notice."""
+        for turn in turns:
+            late = (peer for peer in turn.peers if peer in notices)
+            yield from ((peer, turn) for peer in late if notices[peer].entered[turn.channel] < turn.number)
+
+    def _why_stuck(self, turns: Sequence[Turn], seeks_cycles: bool) -> str:
+        """An old notice cannot mislead: ranks that each came to their wait before the next one's wait for ever."""
+        for peer, _ in self._absent(turns, self._notices):
+            if ending := self._notices[peer].ending:
+                return f"rank {peer} {ending}, so it cannot join a collective"
+        notices = self._notices | {self.rank: _Notice(self._entered, turns)}
+        paths, seen = [(self.rank, "")] * seeks_cycles, set()
+        for rank, path in paths:
+            for peer, turn in self._absent(notices[rank].waits_for, notices):
+                longer = f"{path}\n  rank {rank} waits for rank {peer}: {turn.doing}"
+                if peer == self.rank:
+                    return f"the ranks disagree on the next collective, and wait for each other:{longer}"
+                if peer not in seen:
+                    seen.add(peer)
+                    paths.append((peer, longer))
+        return ""
+
+    def check_devices(self) -> None:
+        while self.unchecked:
+            self.unchecked.pop().synchronize()
 
     def _leave(self) -> None:
-        if not self._ended and os.getpid() == self._process and not self.MPI.Is_finalized():
+        if os.getpid() != self._process or self.MPI.Is_finalized():
+            return
+        try:
+            if not self._failure:
+                self.check_devices()
             last = getattr(sys, "last_value", None)  # set by test runners and by interactive shells
-            self._compare(_Status(f"has ended after {last!r}" if last else "has ended", None, True))
+            self._tell(_Notice(self._entered, (), f"has ended after {last!r}" if last else "has ended"))
+            self.wait_until(lambda: sum(bool(each.ending) for each in self._notices.values()) == self.size - 1)
+            turns = [Turn(channel, self._entered[channel], peers, "") for channel, peers in self._peers.items()]
+            for peer, _ in self._absent(turns, self._notices):
+                raise RuntimeError(self._failure or f"rank {peer} has ended without joining a send or a collective")
+            self.wait(self._pending)
+        except Exception as error:  # MPI cannot finish in order, and Python would ignore this
+            _report_and_abort(type(error), error, None)
 
 
 @functools.cache
@@ -108,32 +180,22 @@ def job() -> Job:
     return Job()
 
 
-def _wait(request: Any) -> None:
-    """MPI's own wait spins, which starves a slower rank on the same core and ignores Ctrl-C."""
-    patience = time.monotonic() + _SECONDS_OF_SPINNING
-    while not request.Test():
-        if time.monotonic() > patience:
-            time.sleep(_SECONDS_OF_A_NAP)
-        elif hasattr(os, "sched_yield"):
-            os.sched_yield()
-
-
 @functools.cache
 def end_job_on_error() -> None:
     """Have an uncaught exception end every rank, where it would otherwise leave the others waiting."""
+    sys.excepthook = _report_and_abort
 
-    def report_and_abort(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-        mpi = sys.modules.get("mpi4py.MPI")
-        world = mpi.COMM_WORLD if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else None
-        who = "a rank" if world is None else f"rank {world.rank} of {world.size}"
-        sys.stdout.flush()
-        sys.stderr.write(f"{who} failed:\n{''.join(traceback.format_exception(kind, error, trace))}")
-        sys.stderr.flush()
-        time.sleep(_SECONDS_TO_FORWARD_OUTPUT)
-        if world is not None:
-            world.Abort(1)
-        # Before MPI has started, a launcher takes a plain exit for a rank that never meant to use it.
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTERM)
 
-    sys.excepthook = report_and_abort
+def _report_and_abort(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    mpi = sys.modules.get("mpi4py.MPI")
+    world = mpi.COMM_WORLD if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else None
+    who = "a rank" if world is None else f"rank {world.rank} of {world.size}"
+    sys.stdout.flush()
+    sys.stderr.write(f"{who} failed:\n{''.join(traceback.format_exception(kind, error, trace))}")
+    sys.stderr.flush()
+    time.sleep(_SECONDS_TO_FORWARD_OUTPUT)
+    if world is not None:
+        world.Abort(1)
+    # Before MPI has started, a launcher takes a plain exit for a rank that never meant to use it.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTERM)

@@ -76,7 +76,7 @@ def from_local(
             raise ValueError(
                 f"pieces: ranks {spec.owner(rank)} and {rank} differ, but {placements} makes them replicas"
             )
-    target = _device_for(pieces[mesh.local_ranks[0]], device)
+    target = _device_for(next((pieces[rank] for rank in mesh.local_ranks), pieces[0]), device)
     return _leaf(from_pieces(spec, dtypes[0], target, lambda rank: target.from_host(values[rank])), requires_grad)
 
 
