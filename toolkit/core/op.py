@@ -56,6 +56,8 @@ class Op:
         The inputs that the launchers write to.
     flops(*input types, **attrs)
         Floating-point operations for the global shapes. By default, one for each element of the largest tensor.
+    flops_per_device(*input Specs, **attrs)
+        Those of the slowest device, where the work is not spread as the data is. By default, the largest shard's share.
     integer_inputs
         Inputs that hold indices, for when a rule is asked about Specs, which have no dtype.
     view
@@ -84,6 +86,7 @@ class Op:
         grad: Op | None = None,
         mutates: Sequence[str] = (),
         flops: Callable[..., int] | None = None,
+        flops_per_device: Callable[..., int] | None = None,
         integer_inputs: Sequence[str] = (),
         view: bool = False,
     ) -> None:
@@ -105,6 +108,7 @@ class Op:
             flops,
             view,
         )
+        self.flops_per_device = flops_per_device
         self.is_users = registry.has_every_builtin
         """A user's launchers may read any Python state, and compute in plain NumPy."""
         self.is_pure = self.is_pure or not self.is_users

@@ -13,6 +13,7 @@ import toolkit.ops.optim.clip.op
 import toolkit.ops.optim.sparse.op
 import toolkit.ops.random.op  # noqa: F401  (importing an op registers it)
 from toolkit.core import registry as _registry
+from toolkit.ops.attention.context.scope import context_parallel, ring_attention, ulysses_attention, zigzag_order
 from toolkit.ops.attention.fused.op import fused_attention, fused_attention_grad
 from toolkit.ops.attention.op import attention
 from toolkit.ops.attention.rope.op import rope
@@ -52,6 +53,7 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "concatenate",
+    "context_parallel",
     "cos",
     "cross_entropy",
     "dropout",
@@ -78,6 +80,7 @@ __all__ = [
     "moe_gate_dispatch",
     "moe_gate_dispatch_grad",
     "relu",
+    "ring_attention",
     "rms_norm",
     "rope",
     "rsqrt",
@@ -92,4 +95,6 @@ __all__ = [
     "sqrt",
     "swiglu",
     "tanh",
+    "ulysses_attention",
+    "zigzag_order",
 ]

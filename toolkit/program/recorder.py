@@ -7,6 +7,7 @@ import itertools
 import math
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from typing import Any, NoReturn
 
 from toolkit.comm import buckets
@@ -23,7 +24,6 @@ from toolkit.ops.memory.op import clone
 from toolkit.program.program import Step, Value, present
 from toolkit.program.trees import Layout, flatten, leaf_names, unflatten
 from toolkit.program.user_code import is_library
-from toolkit.sharding import Shard, Spec
 from toolkit.sharding import reshard as reshard_plans
 from toolkit.sharding.exchange import Exchange
 from toolkit.sharding.routes import Route
@@ -143,7 +143,7 @@ class Recorder:
             attrs=attrs,
             mutates=tuple(present(map(named.get, op.mutates))),
             flops=flops,
-            flops_per_device=-(-flops // _ways_split([*plan.placed.inputs, *plan.placed.outputs])),
+            flops_per_device=_slowest_flops(plan, attrs, flops),
             origin=op,
             allow_tf32=plan.precision != EXACT,
             plan=plan,
@@ -226,13 +226,14 @@ class Recorder:
         )
 
 
-def _ways_split(specs: Sequence[Spec | None]) -> int:
-    """How many devices share an op's work; replicas repeat it."""
-    split = {
-        dim: spec.mesh.shape[dim]
-        for spec in specs
-        if spec is not None
-        for dim, placement in enumerate(spec.placements)
-        if isinstance(placement, Shard)
-    }
-    return math.prod(split.values())
+def _slowest_flops(plan: Plan, attrs: dict[str, Any], flops: int) -> int:
+    """A step waits for its slowest device. By default that has the largest shard; replicas repeat their work."""
+    if plan.op.flops_per_device:
+        return int(plan.op.flops_per_device(*plan.placed.inputs, **attrs))
+    shares: dict[int, Fraction] = {}
+    for spec in filter(None, (*plan.placed.inputs, *plan.placed.outputs)):
+        for length, dims in zip(spec.shape, spec.splits, strict=True):
+            for dim in dims:
+                whole, length = length, -(-length // spec.mesh.shape[dim])
+                shares.setdefault(dim, Fraction(length, whole or 1))
+    return math.ceil(flops * math.prod(shares.values()))

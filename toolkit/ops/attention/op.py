@@ -17,13 +17,14 @@ import numpy as np
 from toolkit.core.arguments import check_dtype, check_given, check_integer, check_number, check_shape
 from toolkit.core.call import Call
 from toolkit.core.creation import as_tensors
-from toolkit.core.op import Op, launchers
+from toolkit.core.op import Op, TensorType, launchers
 from toolkit.core.random import draw_key
 from toolkit.core.tape import is_recorded
 from toolkit.core.tensor import Tensor
 from toolkit.devices.errors import error_code
 from toolkit.dtypes import FLOATS, boolean
 from toolkit.ops.attention import rules, shapes
+from toolkit.ops.attention.context.active import Scope, scope_for
 from toolkit.ops.dropout.op import upscale
 from toolkit.ops.memory.op import zeros_like
 
@@ -93,14 +94,28 @@ def attend(
     if window is not None and offset is None and queries != keys:
         raise ValueError(f"causal: with a window, {queries} queries and {keys} keys, wanted True or 'last'")
     key, attrs = _settings(q.device, offset, dropout_rate, scale, window)
+    inputs = q, k, v, broadcastable_mask(mask, q.dtype), key, segments[0], segments[-1]
+    if scope := scope_for(q, k, v, is_decoding=start is not None or queries != keys):
+        return _attend_in(scope, *inputs, return_lse=bool(return_lse), **attrs)
     # Backward could not rebuild exactly the scores of the decoding kernel.
     if queries == 1 and mask is None and key is None and segment_ids is None and not is_recorded([q, k, v]):
         attrs["split_keys"] = True
-    inputs = q, k, v, broadcastable_mask(mask, q.dtype), key
-    if segment_ids is None and start is None and not return_lse:
-        return attention_op(*inputs, **attrs)[0]
-    out, _, lse = varlen_attention_op(*inputs, segments[0], segments[-1], start, return_lse=bool(return_lse), **attrs)
+    return attend_plainly(*inputs, start=start, return_lse=bool(return_lse), **attrs)
+
+
+def attend_plainly(*inputs: Any, start: Tensor | None = None, return_lse: bool = False, **attrs: Any) -> Any:
+    """One op on q, k, v, the mask, the random key and the two segment ids."""
+    if all(each is None for each in (*inputs[5:], start)) and not return_lse:
+        return attention_op(*inputs[:5], **attrs)[0]
+    out, _, lse = varlen_attention_op(*inputs, start, return_lse=return_lse, **attrs)
     return (out, lse) if return_lse else out
+
+
+def _attend_in(scope: Scope, *inputs: Any, **attrs: Any) -> Any:
+    """The arguments are checked before anything is sent."""
+    types = [None if each is None else TensorType(each.shape, each.dtype) for each in (*inputs, None)]
+    varlen_attention_op.output_types(types, attrs)
+    return scope.attend(*inputs, **attrs)
 
 
 def _has_two_axes(value: Any) -> bool:
@@ -112,7 +127,15 @@ def packed_attention(qkv: Any, mask: Any = None, causal: bool | str = False, dro
     check_given(qkv=qkv)
     qkv, mask = as_tensors(qkv, mask)
     key, attrs = _settings(qkv.device, causal_offset(causal, 0, 0), dropout_rate)
-    return packed_attention_op(qkv, broadcastable_mask(mask, qkv.dtype), key, **attrs)[0]
+    return attend_packed(qkv, broadcastable_mask(mask, qkv.dtype), key, **attrs)
+
+
+def attend_packed(qkv: Tensor, mask: Tensor | None, key: Tensor | None, **attrs: Any) -> Tensor:
+    """`packed_attention_op`, unless a `context_parallel` block applies."""
+    if scope := scope_for(qkv):
+        check_shape("qkv", qkv, "batch", "length", 3, "heads", "size")
+        return _attend_in(scope, *(qkv[:, :, part] for part in range(3)), mask, key, None, None, **attrs)
+    return packed_attention_op(qkv, mask, key, **attrs)[0]
 
 
 def causal_offset(causal: bool | str, queries: int, keys: int) -> int | None:
@@ -171,7 +194,7 @@ def _declare(name: str, prefix: str, operands: tuple[str, ...], lengths: tuple[s
         outputs=[f"{each}_grad" for each in operands],
         infer=infer_grad,
         rule=grad_rule,
-        flops=shapes.flops(3, 2, is_packed),
+        **shapes.flops(3, 2, is_packed),
         integer_inputs=integers,
         **launchers(__name__, f"{prefix}backward", cuda="variants"),
     )
@@ -185,7 +208,7 @@ def _declare(name: str, prefix: str, operands: tuple[str, ...], lengths: tuple[s
         backward=_backward(grad_op),
         constant_outputs=("stats",),
         grad=grad_op,
-        flops=shapes.flops(1, 1, is_packed),
+        **shapes.flops(1, 1, is_packed),
         integer_inputs=integers,
         **launchers(__name__, f"{prefix}forward", cuda="variants"),
     )

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from toolkit.core.arguments import check_dtype, check_given, check_integer, check_number, check_shape
 from toolkit.core.op import TensorType
 from toolkit.dtypes import INDICES, boolean, compute_dtype, int64
+from toolkit.sharding.spec import split_bounds
 
 LARGEST_HEAD_SIZE = 256
 MAX_DISTANCE = 2**30
@@ -124,20 +122,49 @@ def infer_packed_grad(qkv: Any, *others: Any, **attrs: Any) -> TensorType:
     return qkv
 
 
-def flops(key_products: int, value_products: int, packed: bool = False) -> Callable[..., int]:
-    """For so many matrix products over the pairs of a query and a key that causality and the window leave.
+def visible_pairs(queries: int, keys: int, offset: int | None, window: int | None = None) -> int:
+    """The pairs of a query and a key that are left if query i sees the `window` keys up to i + offset."""
+
+    def up_to(last: int) -> int:
+        """The sum of min(count, keys) over the counts 1 to `last`."""
+        rising = min(max(last, 0), keys)
+        return rising * (rising + 1) // 2 + max(last - keys, 0) * keys
+
+    if offset is None:
+        return queries * keys
+    hidden = 0 if window is None else visible_pairs(queries, keys, offset - window)
+    return up_to(queries + offset) - up_to(offset) - hidden
+
+
+def flops(key_products: int, value_products: int, packed: bool = False) -> dict[str, Any]:
+    """An op's two counts, for so many matrix products over the pairs that causality and the window leave.
 
     Segments are data, so they count as one. A cache counts as full.
     """
 
-    def count(*inputs: Any, causal_offset: int | None = None, window: int | None = None, **attrs: Any) -> int:
-        q, k, v = (_unpacked(inputs[0]) if packed else inputs)[:3]
-        (batch, queries, heads, size), keys = q.shape, k.shape[1]
-        pairs = queries * keys
-        if causal_offset is not None:
-            has_start = len(inputs) in (8, 12) and inputs[7] is not None and inputs[7].shape == ()
-            ends = np.arange(queries) + (keys - queries if has_start else causal_offset) + 1
-            pairs = int((np.clip(ends, 0, keys) - np.clip(ends - (window or math.inf), 0, keys)).sum())
-        return 2 * batch * heads * pairs * (key_products * size + value_products * v.shape[3])
+    def count(
+        inputs: Sequence[Any],
+        local: Sequence[int],
+        shards: Sequence[tuple[int, int]],
+        *,
+        causal_offset: int | None = None,
+        window: int | None = None,
+        **attrs: Any,
+    ) -> int:
+        """For the batch and heads of the shape `local`, and the slowest of these runs of queries."""
+        q, k, v = (inputs[0],) * 3 if packed else inputs[:3]
+        keys, offset = k.shape[1], causal_offset
+        if offset is not None and len(inputs) in (8, 12) and inputs[7] is not None and inputs[7].shape == ():
+            offset = keys - q.shape[1]
+        pairs = max(visible_pairs(size, keys, None if offset is None else offset + at, window) for at, size in shards)
+        return 2 * local[0] * local[-2] * pairs * (key_products * q.shape[-1] + value_products * v.shape[-1])
 
-    return count
+    def total(*inputs: Any, **attrs: Any) -> int:
+        return count(inputs, inputs[0].shape, [(0, inputs[0].shape[1])], **attrs)
+
+    def slowest(*inputs: Any, **attrs: Any) -> int:
+        q = inputs[0]
+        shards = split_bounds(q.shape[1], [q.mesh.shape[dim] for dim in q.splits[1]])
+        return count(inputs, q.region(0)[1], shards, **attrs)
+
+    return {"flops": total, "flops_per_device": slowest}

@@ -9,8 +9,9 @@ import numpy as np
 from toolkit.core.reshard import move
 from toolkit.core.tensor import Tensor
 from toolkit.dtypes import boolean, uint8
+from toolkit.ops.attention.context.active import scope_for
 from toolkit.ops.attention.fused.block import Block, Dropout
-from toolkit.ops.attention.op import attention_op, packed_attention_op
+from toolkit.ops.attention.op import attend_packed, attention_op
 from toolkit.ops.dropout.op import dropout_op
 from toolkit.ops.elementwise.functions import log
 from toolkit.ops.matmul.op import contract, matmul
@@ -30,8 +31,9 @@ def fused(block: Block) -> tuple[Tensor, Tensor | None]:
     key = dropout.draw_key(x.device)
     attrs = {"causal_offset": block.causal_offset, "dropout_rate": dropout.rate, "keep_scale": dropout.keep_scale}
     if block.cache is None:
-        attended, _ = packed_attention_op(qkv, block.mask, key, **attrs)
+        attended = attend_packed(qkv, block.mask, key, **attrs)
     else:
+        scope_for(qkv, is_decoding=True)  # refuses tokens in zigzag order
         cache = concatenate([block.cache, qkv[:, :, 1:].transpose(2, 0, 3, 1, 4)], axis=3)
         k, v = (cache[part].transpose(1, 2) for part in range(2))
         attended, _ = attention_op(qkv[:, :, 0], k, v, block.mask, key, **attrs)
@@ -48,6 +50,8 @@ def unfused(block: Block) -> tuple[Tensor, Tensor | None, dict[str, Tensor]]:
         saved |= {"ln_out": hidden, "ln_mean": mean.reshape(-1), "ln_var": variance.reshape(-1)}
 
     qkv = _project(block, hidden, None)
+    if scope_for(qkv, is_decoding=block.cache is not None):
+        raise ValueError("return_intermediates: they hold every score, which context parallelism never forms")
     saved["qkv_out"] = qkv.reshape(*x.shape[:2], *block.qkv_axes)
     if block.qkv_bias is not None:
         qkv = qkv + block.qkv_bias
