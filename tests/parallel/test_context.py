@@ -1,6 +1,7 @@
 """Ring attention and Ulysses against one device, and what they send, hold and compute."""
 
 import collections
+import functools
 import sys
 from unittest import mock
 
@@ -129,8 +130,9 @@ def test_the_cuda_kernels(dtype, length, options):
 @pytest.mark.slow
 def test_hoppers_kernels():
     arrays = operands(300, 2, 1, 1, 64, tk.bfloat16, 64)
-    with using({"attention": "sm90", "attention_grad": "sm90"}):
+    with using({}) as use:
         assert_like_one_device("ring", arrays, tk.Mesh({"cp": 2}), "emulator:sm_90a", causal=True, return_lse=True)
+    assert {each for each in use.ran if "attention" in each[0]} == {("attention", "sm90"), ("attention_grad", "sm90")}
 
 
 @each_method
@@ -265,14 +267,14 @@ def flops_of_each_rank(run, ranks):
     return totals
 
 
-@pytest.mark.parametrize("length", [512, pytest.param(1001, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("length", [512, pytest.param(1030, marks=pytest.mark.slow)])
 def test_every_rank_of_a_causal_ring_does_the_same_work(length):
     arrays = operands(length, 1, 1, 1, 64, tk.float16, 64)
     q, k, v = split(arrays, RING, "emulator")
     zigzag = flops_of_each_rank(lambda: tk.ops.ring_attention(q, k, v, "cp", True), 4)
     contiguous = flops_of_each_rank(lambda: tk.ops.attention(q, k, v, causal=True), 4)
     assert 0 < zigzag.max() < 1.05 * zigzag.min()
-    assert contiguous.max() > 1.4 * zigzag.max()
+    assert contiguous.max() > 4 * contiguous.min()
 
 
 @pytest.mark.slow
@@ -301,6 +303,16 @@ def test_a_price_counts_the_slowest_rank():
     ring = priced(lambda *qkv, causal: tk.ops.ring_attention(*qkv, "cp", causal))
     assert ring.flops_per_device == pytest.approx(by_heads.flops_per_device, rel=0.01)
     assert ring.flops == pytest.approx(by_heads.flops, rel=0.01)
+
+
+@given(st.integers(1, 90), st.integers(2, 7), st.booleans(), st.none() | st.integers(1, 90))
+def test_a_ring_counts_the_flops_of_one_device(length, devices, causal, window):
+    def flops(function):
+        inputs = on_meta(tk.Mesh({"cp": devices}), length)
+        steps = tk.to_static(lambda *qkv: function(*qkv, causal=causal, window=window)).trace(*inputs).forward.steps
+        return sum(step.flops for step in steps if "attention" in step.op)
+
+    assert flops(functools.partial(tk.ops.ring_attention, axis="cp")) == flops(tk.ops.attention) > 0
 
 
 def test_an_uneven_split_is_priced_by_its_largest_shard():

@@ -6,6 +6,7 @@ At step s, rank r has the keys and values of rank (r - s) % devices.
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -55,13 +56,16 @@ class Ring(NamedTuple):
         return self.window is not None and self.window * SHORT_WINDOW <= self.length
 
     def chunks(self, rank: int) -> list[Chunk]:
-        """In the zigzag, rank r has chunks r and 2n - 1 - r of 2n, whose lengths differ by at most one."""
+        """In the zigzag, rank r has chunks r and 2n - 1 - r of 2n.
+
+        If one must be short it is the first, whose keys every rank sees, so that all of them save about the same work.
+        """
         if not self.is_zigzag:
             found = [Chunk(*piece_bounds(self.length, self.devices, rank), rank, 0)]
         else:
-            count, found = 2 * self.devices, []
+            count, size, found = 2 * self.devices, self.rows // 2, []
             for index in rank, count - 1 - rank:
-                first, end = (edge * self.length // count for edge in (index, index + 1))
+                first, end = (max(self.length - (count - edge) * size, 0) for edge in (index, index + 1))
                 found.append(Chunk(first, end - first, rank, found[0].length if found else 0))
         return [chunk for chunk in found if chunk.length]
 
@@ -75,13 +79,22 @@ class Ring(NamedTuple):
         return visible_pairs(queries.length, keys.length, offset, self.window)
 
 
+@functools.lru_cache(maxsize=256)
+def short_pieces(ring: Ring) -> dict[int, int]:
+    """The ranks that have padding, and how many tokens each holds."""
+    held = (sum(chunk.length for chunk in ring.chunks(rank)) for rank in range(ring.devices))
+    return {rank: count for rank, count in enumerate(held) if count < ring.rows}
+
+
 @functools.lru_cache(maxsize=4096)
 def work(ring: Ring, step: int) -> tuple[int, int]:
     """The pairs of a query and a key in one head at a step: on all the ranks, and on the slowest."""
-    are_alike = not ring.is_padded and ring.window is None and (ring.is_zigzag or not ring.is_causal)
-    ranks = range(1 if are_alike else ring.devices)
-    counts = [sum(ring.pairs(*block) for block in ring.blocks(rank, step)) for rank in ranks]
-    return sum(counts) * (ring.devices if are_alike else 1), max(counts)
+    ranks = dict.fromkeys((rank + hops) % ring.devices for rank in short_pieces(ring) for hops in (0, step))
+    # With no window, the ranks that meet no padding work alike, so one of them stands for the rest.
+    others = (rank for rank in range(ring.devices) if rank not in ranks)
+    counted = [*ranks, *(itertools.islice(others, 1) if ring.window is None else others)]
+    counts = [sum(ring.pairs(*block) for block in ring.blocks(rank, step)) for rank in counted]
+    return sum(counts) + counts[-1] * (ring.devices - len(counts)), max(counts)
 
 
 def steps(ring: Ring) -> list[int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
-from toolkit.ops.attention.context.layout import Ring
+from toolkit.ops.attention.context.layout import Ring, short_pieces
 from toolkit.sharding import Spec
 from toolkit.sharding.routes import Leg, Route
 
@@ -40,22 +40,23 @@ def hop(ring: Ring, spec: Spec, dim: int, start: int, end: int) -> Route:
 
 @functools.lru_cache(maxsize=4096)
 def _hop(ring: Ring, spec: Spec, dim: int, start: int, end: int) -> Route:
-    legs = (
-        Leg((owner + start) % ring.devices, (owner + end) % ring.devices, row, row, count)
-        for owner in range(ring.devices)
-        for row, count in _travelling(ring, owner, max(start, end))
-    )
-    return Route("ppermute", dim, spec, spec, tuple(legs), 1)
+    return Route("ppermute", dim, spec, spec, _legs(ring, start, end), 1)
 
 
-def _travelling(ring: Ring, owner: int, step: int) -> Iterator[tuple[int, int]]:
-    """The first row and the length of each run of a rank's keys that is sent for a step."""
-    chunks = ring.chunks(owner)
-    if not ring.has_short_window:
-        yield from [(0, sum(chunk.length for chunk in chunks))] if chunks else ()
-        return
+@functools.lru_cache(maxsize=4096)
+def _legs(ring: Ring, start: int, end: int) -> tuple[Leg, ...]:
+    count, rows, short = ring.devices, ring.rows, short_pieces(ring)
+    if ring.has_short_window:
+        runs = [(owner, *run) for owner in range(count) for run in _seen_rows(ring, owner, max(start, end))]
+    else:
+        runs = [(owner, 0, short.get(owner, rows)) for owner in range(count)]
+    return tuple(Leg((at + start) % count, (at + end) % count, row, row, size) for at, row, size in runs if size)
+
+
+def _seen_rows(ring: Ring, owner: int, step: int) -> Iterator[tuple[int, int]]:
+    """The first row and the length of each run of a rank's keys that the window reaches at a step."""
     blocks = ring.blocks((owner + step) % ring.devices, step)
-    for chunk in chunks:
+    for chunk in ring.chunks(owner):
         if readers := [queries.first for queries, keys in blocks if keys == chunk]:
             unseen = max(min(readers) + 1 - (ring.window or 0) - chunk.first, 0)
             yield chunk.row + unseen, chunk.length - unseen
