@@ -44,6 +44,12 @@ def decode(leaf):
     return tk.nn.KVCache(1, 1, 4, 2, 8, device=x.device).attend(0, ops.rope(x, [3]), x, x)
 
 
+def ring(leaf):
+    x = leaf(1, 5, 2, 8)
+    on_mesh = x * tk.shard(np.ones((), np.float32), tk.Mesh({"cp": 2}), [tk.Replicate()], x.device)
+    return ops.ring_attention(on_mesh, x, x, "cp", causal=True)
+
+
 def dropless(leaf):
     x = leaf(8, 8)
     return tk.nn.MoE(8, 8, 4, capacity_factor=None, device=x.device)(x)
@@ -72,6 +78,7 @@ def residual(leaf):
 # The families that a sample must reach, and the sample.
 SAMPLES = {
     "attention": lambda leaf: ops.attention(*(leaf(1, 5, 2, 8) for _ in "qkv"), causal=True),
+    "attention/context": ring,
     "attention/packing": lambda leaf: pack_op(*(leaf(3, 2, 4) for _ in "qkv"), None, None, None)[0],
     "builders elementwise/cast": lambda leaf: ops.gelu(leaf(4, 8)).astype(tk.float16).astype(tk.float32) * 2,
     "attention/cache attention/rope": decode,

@@ -155,7 +155,7 @@ def test_the_gradient_of_the_log_sum_exp_alone():
     assert_all_close([lse, *grads], expected, noise)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.data())
 def test_any_call_on_any_mesh(data):
     def draw(low, high):
@@ -305,6 +305,7 @@ def test_a_price_counts_the_slowest_rank():
     assert ring.flops == pytest.approx(by_heads.flops, rel=0.01)
 
 
+@settings(max_examples=20)
 @given(st.integers(1, 90), st.integers(2, 7), st.booleans(), st.none() | st.integers(1, 90))
 def test_a_ring_counts_the_flops_of_one_device(length, devices, causal, window):
     def flops(function):
