@@ -52,9 +52,9 @@ def agree(members: tuple[int, ...], doing: str, check: Callable[[], None] = lamb
         raise RuntimeError(f"the ranks disagree on the next collective:{listing}")
 
 
-def share(members: tuple[int, ...], doing: str, value: Any) -> dict[int, Any]:
+def share(members: tuple[int, ...], doing: str, value: Any, check: Callable[[], None] = lambda: None) -> dict[int, Any]:
     """Each of these ranks' `value`, which is a small Python object."""
-    agree(members, doing, job().check_devices)
+    agree(members, doing, check)
     members = tuple(sorted(members))
     return dict(zip(members, mpi_communicator(members).allgather(value), strict=True))
 

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from toolkit.comm import agreement
+from toolkit.comm.backends import backend, checks_agreement, process_group
 from toolkit.comm.base import Communicator, Flight, Transfer, overlap
 from toolkit.comm.job import job
-from toolkit.comm.mpi import mpi_group
+from toolkit.comm.limits import within_limit
 from toolkit.comm.packing import Parts, buffer_for, counts_of, pack, unpack
 from toolkit.comm.process_group import ProcessGroup
 from toolkit.devices.arrays import Array, Window, window
@@ -34,29 +35,27 @@ class Distributed(Communicator):
         super().__init__(mesh, [rank for rank, member in enumerate(mesh.members) if member == job().rank])
 
     def check_now(self, device: Device) -> None:
-        if self.mesh.stage_axis is None:
+        if self.mesh.stage_axis is None and checks_agreement(device):
             agreement.agree(self.mesh.members, "looks for a kernel's error", device.check_now)
         else:
             job().unchecked.add(device)
 
     def share(self, doing: str, values: list[Any]) -> list[Any]:
         """The other stages take part, since they too must learn what lies on this one."""
-        shared = agreement.share(self.mesh.whole.members, doing, values[0] if values else None)
+        shared = agreement.share(self.mesh.whole.members, doing, values[0] if values else None, job().check_devices)
         return [shared[member] for member in self.mesh.members]
 
     def agree(self, doing: str, device: Device) -> None:
         """A stage leaves a kernel's error in the record until all stages meet, so that they raise it together."""
         job().unchecked.add(device)
-        if self.mesh.stage_axis is None:
-            agreement.agree(self.mesh.members, doing, job().check_devices)
-        elif self.ranks:
-            agreement.agree(self.mesh.members, doing)
+        if self.ranks and checks_agreement(device):
+            agreement.agree(self.mesh.members, doing, (lambda: None) if self.mesh.stage_axis else job().check_devices)
+
+    def overlaps(self, device: Device) -> bool:
+        return backend(device).overlaps
 
     def _along(self, dim: int) -> tuple[int, ...]:
         return tuple(self.mesh.members[rank] for rank in self.mesh.group(self.ranks[0], dim))
-
-    def _group(self, members: tuple[int, ...], device: Device) -> ProcessGroup:
-        return mpi_group(members)
 
     def exchange(self, step: Step, device: Device, held: dict[int, Array], dtype: np.dtype) -> list[Array]:
         return self._start(device, [Transfer(step, list(held.values()), dtype)], may_alias=True)()[0]
@@ -77,7 +76,8 @@ class Distributed(Communicator):
                 batches.setdefault(self._members(step), []).append(index)
         flights = [
             (indices, self._start_batch(device, members, [bucket[index] for index in indices], may_alias))
-            for members, indices in batches.items()
+            for members, batch in batches.items()
+            for indices in within_limit(backend(device), {index: bucket[index].step for index in batch})
         ]
         count = len(bucket)
 
@@ -98,11 +98,11 @@ class Distributed(Communicator):
         first, doing = bucket[0].step, " and ".join(map(_describe, bucket))
         if isinstance(first, Step) or first.kind == "broadcast":
             self.agree(doing, device)
-        group = self._group(members, device)
+        group = process_group(backend(device), members)
         if group.device is not device:
             bucket = [each._replace(pieces=list(map(device.download, each.pieces))) for each in bucket]
         if isinstance(first, Route):
-            results, wait = self._start_routes(group, doing, bucket)
+            results, wait = self._start_routes(group, doing, bucket, checks_agreement(device))
         else:
             results, wait = self._start_steps(group, doing, bucket, may_alias or group.device is not device)
 
@@ -141,14 +141,20 @@ class Distributed(Communicator):
         return [[each] for each in results], _unpacking(device, group.begin(doing, work[kind]), arriving, incoming)
 
     def _start_routes(
-        self, group: ProcessGroup, doing: str, bucket: list[Transfer]
+        self, group: ProcessGroup, doing: str, bucket: list[Transfer], announces: bool
     ) -> tuple[list[list[Array]], Callable[[], None]]:
         device, dtype = group.device, bucket[0].dtype
         results, *sides = zip(*(self._route_blocks(device, each, group.members) for each in bucket), strict=True)
         outgoing, incoming = ([[*itertools.chain(*blocks)] for blocks in zip(*side, strict=True)] for side in sides)
         leaving, arriving = pack(device, outgoing, dtype, may_alias=False), buffer_for(device, incoming, dtype)
-        wait = group.begin(doing, lambda: group.send_recv(leaving, counts_of(outgoing), arriving, counts_of(incoming)))
-        return list(results), _unpacking(device, wait, arriving, incoming)
+        sent, received = counts_of(outgoing), counts_of(incoming)
+
+        def work() -> None:
+            if announces:
+                group.announce(sent, received)
+            group.send_recv(leaving, sent, arriving, received)
+
+        return list(results), _unpacking(device, group.begin(doing, work), arriving, incoming)
 
     def _route_blocks(
         self, device: Device, transfer: Transfer, members: tuple[int, ...]
@@ -171,7 +177,8 @@ class Distributed(Communicator):
         return results, outgoing, incoming
 
     def exchange_rows(self, route: Exchange, device: Device, held: dict[int, Array], counts: np.ndarray) -> list[Array]:
-        ((rank, piece),), group = held.items(), self._group(self._along(route.dim), device)
+        within_limit(backend(device), {0: route})
+        ((rank, piece),), group = held.items(), process_group(backend(device), self._along(route.dim))
         piece = piece if group.device is device else device.download(piece)
         result, width = group.device.zeros(route.target.region(rank)[1], piece.dtype), piece.shape[-1]
         peers, runs = self.mesh.group(rank, route.dim), functools.partial(route.runs, counts)

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from toolkit.comm.in_process import reduced
+from toolkit.comm.job import job
 from toolkit.devices.arrays import Array, Window
 from toolkit.devices.base import Device
 
@@ -16,10 +17,17 @@ Counts = Sequence[int]
 class ProcessGroup(ABC):
     """Only its members make it and call it, all in one order."""
 
-    def __init__(self, members: tuple[int, ...], own: int, device: Device) -> None:
-        self.members, self.rank, self.size = members, members.index(own), len(members)
-        self.device = device
-        """Where the buffers lie."""
+    device: Device
+    """Where the buffers lie."""
+    overlaps = False
+
+    def __init__(self, members: tuple[int, ...]) -> None:
+        self.members, self.rank, self.size = members, members.index(job().rank), len(members)
+
+    @classmethod
+    @abstractmethod
+    def max_count(cls) -> tuple[int, str]:
+        """The most elements in a buffer, and why."""
 
     @abstractmethod
     def begin(self, doing: str, work: Callable[[], None]) -> Callable[[], None]:
@@ -36,8 +44,15 @@ class ProcessGroup(ABC):
         """An all-to-all in which a member depends only on those that send it something."""
 
     @abstractmethod
+    def announce(self, sent: Counts, received: Counts) -> None:
+        """Before `send_recv`: a receiver raises, before it has the data, if its sender is doing something else."""
+
+    @abstractmethod
     def order(self) -> None:
         """Have the kernels that `work` launches next run after its collectives so far."""
+
+    def peers(self, counts: Counts) -> list[int]:
+        return [member for member, count in zip(self.members, counts, strict=True) if count]
 
     def reduce_scatter(self, leaving: Array, counts: Counts, arriving: Array, reduce: str) -> None:
         """Each member gets its share of every term as it is, and adds them in order, as one process would.
@@ -48,8 +63,11 @@ class ProcessGroup(ABC):
         terms = self.device.empty((self.size * count,), leaving.dtype)
         self.all_to_all(leaving, counts, terms, [count] * self.size)
         self.order()
-        parts = [Window(terms, member * count, (count,), (1,)) for member in range(self.size)]
-        self.device.copy_whole(arriving, reduced(self.device, parts, reduce, arriving.dtype))
+        self.combine(arriving, terms, reduce)
+
+    def combine(self, total: Array, terms: Array, reduce: str) -> None:
+        parts = [Window(terms, member * total.size, total.shape, (1,)) for member in range(self.size)]
+        self.device.copy_whole(total, reduced(self.device, parts, reduce, total.dtype))
 
     def all_reduce(self, leaving: Array, arriving: Array, reduce: str) -> None:
         counts = [len(range(member, leaving.size, self.size)) for member in range(self.size)]

@@ -6,8 +6,10 @@ import platform
 from importlib import metadata
 
 import toolkit as tk
+from toolkit.comm.backends import cuda_uses_nccl, has_nccl4py
 from toolkit.comm.job import job
 from toolkit.comm.launcher import library_name
+from toolkit.comm.nccl_library import load_nccl
 from toolkit.devices import NAMES, default_device, device_problem, get_device
 from toolkit.devices.threads import THREADS
 from toolkit.jit.cache import cache_dir
@@ -36,8 +38,23 @@ def _try_device(name: str) -> str:
     return f"runs the CUDA kernels' PTX for {target.architecture} on the CPU"
 
 
+def _try_nccl() -> str:
+    """Raises if NCCL would be used and cannot be. Under a launcher, the ranks add their numbers with it."""
+    if not cuda_uses_nccl():
+        why = "TOOLKIT_COMM_BACKEND is mpi" if has_nccl4py() else "the nccl extra is not installed"
+        return f"not used: {why}, so collectives on cuda go through host memory"
+    version = f"NCCL {load_nccl().get_version().libnccl.version}"
+    if not started_as_ranks() or device_problem("cuda"):
+        return f"installed ({version}); on a GPU for each rank, `mpiexec -n 2 python -m toolkit doctor` tries it"
+    mesh = tk.Mesh({"ranks": job().size}, comm="mpi")
+    total = tk.from_local([float(rank + 1) for rank in range(mesh.size)], mesh, [tk.Partial()], device="cuda").item()
+    if total != sum(range(mesh.size + 1)):
+        raise RuntimeError(f"an all-reduce added 1 to {mesh.size} to {total}")
+    return f"works ({version}, an all-reduce over {mesh.size} GPUs)"
+
+
 def run_doctor() -> int:
-    """The exit status is 1 if a device that should work does not, or if a launcher's ranks form no MPI job."""
+    """The exit status is 1 if a device or NCCL should work and does not, or if a launcher's ranks form no MPI job."""
     print(", ".join([f"Python {platform.python_version()}", *map(_version, ("numpy", "numba", "numba-cuda"))]))
     status = 0
     for name in NAMES:
@@ -53,6 +70,11 @@ def run_doctor() -> int:
         except RuntimeError as error:
             verdict, status = f"BROKEN: {error}", 1
         print(f"{'mpi':9} {verdict}")
+    try:
+        verdict = _try_nccl()
+    except Exception as error:
+        verdict, status = f"BROKEN: {error}", 1
+    print(f"{'nccl':9} {verdict}")
     folder = cache_dir("cpu")
     print(f"default device: {default_device()}")
     print(f"compiled kernels: {folder.parent if folder else 'not kept; set TOOLKIT_CACHE_DIR to a writable folder'}")

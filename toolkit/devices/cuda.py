@@ -1,4 +1,4 @@
-"""The `cuda` device: the only code that needs a GPU. All work runs in order on one stream, so buffers reuse safely."""
+"""The `cuda` device: the only code that needs a GPU. Ops run in order on one stream, so buffers reuse safely."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,9 @@ from toolkit.jit.limits import Dim3
 
 class Stream(NamedTuple):
     handle: Any
+
+
+_side: ContextVar[tuple[Stream, list[Any]] | None] = ContextVar("side_stream", default=None)
 
 
 class _Allocation:
@@ -59,7 +63,7 @@ class CudaDevice(KernelDevice):
         """Held during a stream capture, which a wait for the whole GPU would void."""
         self.target, self.card = query_target(self.index), self._gpu.name
         with self.activate():
-            self.stream = Stream(*checked(driver.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_DEFAULT))))
+            self._stream = Stream(*checked(driver.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_DEFAULT))))
         self.pool = Pool(self._new_block)
 
     @contextlib.contextmanager
@@ -73,8 +77,25 @@ class CudaDevice(KernelDevice):
         finally:
             driver.cuCtxPopCurrent()
 
+    @property
+    def stream(self) -> Stream:
+        """Where this thread's launches go."""
+        return side[0] if (side := _side.get()) else self._stream
+
+    @contextlib.contextmanager
+    def on_stream(self, stream: Stream) -> Iterator[list[GpuMemory]]:
+        """The block launches on another stream. Keep the list, of what it allocates, for as long as that may use it."""
+        loans: list[GpuMemory] = []
+        token = _side.set((stream, loans))
+        try:
+            yield loans
+        finally:
+            _side.reset(token)
+
     def _allocate(self, nbytes: int) -> GpuMemory:
         memory = (capturing.get() or self).pool.lend(nbytes, GpuMemory)
+        if side := _side.get():
+            side[1].append(memory)
         if self.poisons_memory:
             self.fill(DeviceArray((-(-nbytes // 16) * 2,), int64, memory), -1)  # a block is longer than that
         return memory
@@ -118,6 +139,11 @@ class CudaDevice(KernelDevice):
     @property
     def index(self) -> int:
         return self._gpu.id
+
+    @property
+    def uuid(self) -> str:
+        """The same in every process, whatever CUDA_VISIBLE_DEVICES says."""
+        return str(self._gpu.uuid)
 
     def wait_for_all_streams(self) -> None:
         with self.activate(), self.capture_lock:

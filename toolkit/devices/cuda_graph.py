@@ -16,8 +16,10 @@ from toolkit.devices.graph import Calls
 
 
 class _Gpu(Protocol):
-    stream: Any
     capture_lock: Any
+
+    @property
+    def stream(self) -> Any: ...
 
     def activate(self) -> contextlib.AbstractContextManager[None]: ...
 
