@@ -29,3 +29,9 @@ def device(request):
     if problem := device_problem(request.param):
         pytest.skip(problem)
     return request.param
+
+
+@pytest.fixture
+def agreement_check(monkeypatch):
+    """For a test that wants one rank's error on all ranks, which NCCL gives only when asked."""
+    monkeypatch.setenv("TOOLKIT_COMM_CHECK", "1")

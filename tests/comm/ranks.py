@@ -1,6 +1,7 @@
 """Starts MPI jobs on this machine's loopback, and gives tests the kind of mesh that suits how they were started."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from toolkit.machine import started_as_ranks
 
 ROOT = Path(__file__).parents[2]
 COMM = "mpi" if started_as_ranks() else "local"
-DEVICE = "cpu"
+ON_NCCL = COMM == "mpi" and "tests.comm.on_nccl" in sys.argv
 
 under_mpi = pytest.mark.skipif(COMM != "mpi", reason="runs in the job that test_under_mpi.py starts")
 needs_mpi = pytest.mark.skipif(bool(ranks.mpi_problem()), reason=str(ranks.mpi_problem()))

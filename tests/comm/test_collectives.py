@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import toolkit as tk
-from tests.comm.ranks import DEVICE, mesh_of_four, under_mpi
+from tests.comm.ranks import mesh_of_four, under_mpi
 from tests.comm.wire import ledger_held_to_the_wire
 from toolkit import Partial, Replicate, Shard
 from toolkit.comm import communicator
+from toolkit.devices import get_device
 from toolkit.devices.threads import THREADS
 from toolkit.dtypes import DTYPES
 from toolkit.sharding import Spec
@@ -96,7 +97,7 @@ def test_scalars_and_empty_tensors():
 def test_shards_in_device_memory(device):
     mesh, values = mesh_of_four(a=4), np.arange(15, dtype=np.float32).reshape(5, 3)
     moved = spread_out(values, mesh, [Partial()], device).reshard([Shard(0)]).reshard([Shard(1)])
-    assert moved.device == device
+    assert moved.device == get_device(device).name
     np.testing.assert_array_equal(moved.numpy(), values)
 
 
@@ -110,7 +111,7 @@ def test_replicas_that_differ_are_refused():
 def test_the_ledger_equals_the_bytes_sent(dtype):
     mesh, values = mesh_of_four(a=2, b=2), np.ones((5, 3), dtype)
     for old, new in itertools.permutations([(0, 0), (1, 1), (1, 2), (2, 1), (3, 0), (3, 3), (1, 3)], 2):
-        source = tk.shard(values, mesh, [CHOICES[index] for index in old], DEVICE)
+        source = tk.shard(values, mesh, [CHOICES[index] for index in old], "cpu")
         with ledger_held_to_the_wire(mesh):
             source.reshard([CHOICES[index] for index in new])
 
@@ -118,8 +119,8 @@ def test_the_ledger_equals_the_bytes_sent(dtype):
 @under_mpi
 def test_the_ledger_equals_the_bytes_of_an_unrounded_gradient():
     mesh = mesh_of_four(a=4)
-    bias = tk.shard(np.ones(5, tk.bfloat16), mesh, [Replicate()], DEVICE, requires_grad=True)
-    x = tk.shard(np.ones((4, 5), tk.bfloat16), mesh, [Shard(0)], DEVICE)
+    bias = tk.shard(np.ones(5, tk.bfloat16), mesh, [Replicate()], "cpu", requires_grad=True)
+    x = tk.shard(np.ones((4, 5), tk.bfloat16), mesh, [Shard(0)], "cpu")
     with ledger_held_to_the_wire(mesh) as log:
         (x + bias).backward(x)
     assert log.entries[0].total_bytes == 5 * 3 * (4 + 2)
@@ -131,7 +132,7 @@ def test_a_rank_holds_only_its_own_shard():
     mesh = mesh_of_four(a=4)
     (rank,) = mesh.local_ranks
     x = tk.shard(np.arange(8.0), mesh, [Shard(0)], "cpu")
-    assert [piece.tolist() for piece in x._pieces] == [[2 * rank, 2 * rank + 1]]
+    assert [x._device.download(piece).tolist() for piece in x._pieces] == [[2 * rank, 2 * rank + 1]]
     with pytest.raises(ValueError, match="whose piece is in another process"):
         x.local((rank + 1) % 4)
 
@@ -148,6 +149,7 @@ def test_a_mesh_must_match_the_job():
 
 
 @under_mpi
+@pytest.mark.usefixtures("agreement_check")
 def test_ranks_that_disagree_get_an_error_and_can_go_on():
     mesh = mesh_of_four(a=2, b=2)
     odd_one_out = mesh.local_ranks[0] == 1

@@ -14,7 +14,7 @@ from toolkit.devices import device_problem
 SCRIPT = """
 import os, signal, sys
 import toolkit as tk
-is_rank_one = os.environ["PMI_RANK"] == "1"
+is_rank_one = tk.machine.place_on_machine()[0] == 1
 if is_rank_one:
     {early}
 mesh = tk.Mesh(dict(a=2), comm="mpi")
@@ -64,7 +64,7 @@ def send(start, end):
         (1, "rank == 1 and send(first, second)", "rank 0 has ended, so it cannot join"),
         (1, "rank == 0 and send(first, second)", "rank 1 has ended without joining a send"),
         (1, "send(first, second) if rank else ones(second).numpy()", "rank 1 waits for rank 0: send of float32"),
-        (1, "tk.ops.embedding(np.array([77]), ones(first))", "77"),
+        (1, "tk.ops.embedding(np.array([77]), ones(first))", "ids: got 77"),
         pytest.param(
             2, "rank and ones(first, tk.Partial()).reshard([tk.Replicate()] * 2)", "rank 0 has ended", marks=slow
         ),

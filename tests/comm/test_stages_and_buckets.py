@@ -5,7 +5,7 @@ import pytest
 
 import toolkit as tk
 from tests.comm import wire
-from tests.comm.ranks import COMM, DEVICE, mesh_of_four, under_mpi
+from tests.comm.ranks import COMM, ON_NCCL, mesh_of_four, under_mpi
 from tests.comm.wire import ledger_held_to_the_wire
 from toolkit import Partial, Replicate, Shard
 from toolkit.comm import buckets
@@ -24,7 +24,7 @@ def sent(x, mesh):
 def test_a_submesh_reshards_among_its_members(axes):
     part = mesh_of_four(a=2, b=2)[axes]
     pieces = [VALUES * (rank + 1) for rank in range(part.size)]
-    x = tk.from_local(pieces, part, [Partial()] * part.ndim, device=DEVICE).reshard([Shard(0)] * part.ndim)
+    x = tk.from_local(pieces, part, [Partial()] * part.ndim, device="cpu").reshard([Shard(0)] * part.ndim)
     for rank in part.local_ranks:
         np.testing.assert_array_equal(x.local(rank), sum(pieces)[x.spec.slices(rank)])
     np.testing.assert_array_equal(x.reshard([Shard(1)] * part.ndim).numpy(), sum(pieces))
@@ -45,7 +45,7 @@ def test_a_value_goes_from_stage_to_stage(axes, wrap):
         return x
 
     for scale in (1, 2, 3):
-        x = tk.shard(VALUES * scale, mesh.stage("pp", 0), placed(Shard(0)), DEVICE)
+        x = tk.shard(VALUES * scale, mesh.stage("pp", 0), placed(Shard(0)), "cpu")
         with ledger_held_to_the_wire(mesh):
             np.testing.assert_array_equal(relay(x).numpy(), 16 * scale * VALUES)
 
@@ -53,14 +53,14 @@ def test_a_value_goes_from_stage_to_stage(axes, wrap):
 def test_local_pieces_join_on_a_stage():
     stage = mesh_of_four(pp=2, tp=2).stage("pp", 1)
     pieces = [piece if rank in stage.local_ranks else None for rank, piece in enumerate([VALUES[:3], VALUES[3:]])]
-    x = tk.from_local(pieces, stage, [Replicate(), Shard(0)], device=DEVICE)
+    x = tk.from_local(pieces, stage, [Replicate(), Shard(0)], device="cpu")
     assert len(x._pieces) == len(stage.local_ranks)
     np.testing.assert_array_equal(x.numpy(), VALUES)
 
 
 def test_a_route_moves_blocks_and_leaves_zeros():
     mesh, values = mesh_of_four(a=4), np.arange(1, 33, dtype=np.float32).reshape(2, 16)
-    x = tk.shard(values, mesh, [Shard(1)], DEVICE)
+    x = tk.shard(values, mesh, [Shard(1)], "cpu")
     legs = (Leg(0, 1, 0, 2, 2), Leg(0, 1, 3, 0, 1), Leg(1, 1, 0, 1, 1), Leg(3, 0, 1, 0, 3), Leg(3, 2, 1, 1, 3))
     expected = np.zeros_like(values)
     for sender, receiver, start, end, length in legs:
@@ -71,7 +71,7 @@ def test_a_route_moves_blocks_and_leaves_zeros():
 
 
 def test_a_ring_turns_inside_one_stage():
-    x = tk.shard(VALUES[:4], mesh_of_four(pp=2, cp=2).stage("pp", 1), [Replicate(), Shard(0)], DEVICE)
+    x = tk.shard(VALUES[:4], mesh_of_four(pp=2, cp=2).stage("pp", 1), [Replicate(), Shard(0)], "cpu")
     turned = follow(x, permutation(x.spec, 1, [(0, 1), (1, 0)]), "test", "asked for")
     np.testing.assert_array_equal(turned.numpy(), VALUES[[2, 3, 0, 1]])
 
@@ -100,7 +100,7 @@ def test_a_bucket_gives_the_bits_of_one_process(dtype, old, new):
 
     expected = [x.reshard([new]).numpy() for x in tensors(tk.Mesh({"a": 4}), "cpu")]
     mesh = mesh_of_four(a=4)
-    sources = list(tensors(mesh, DEVICE))
+    sources = list(tensors(mesh, "cpu"))
     with ledger_held_to_the_wire(mesh), buckets.together():
         moved = [x.reshard([new]) for x in sources]
     for x in sources:  # the bucket has taken what it needs
@@ -108,7 +108,10 @@ def test_a_bucket_gives_the_bits_of_one_process(dtype, old, new):
     if COMM == "mpi":
         assert len(wire.calls) <= (2 if new == Replicate() and isinstance(old, Partial) else 1)
     for found, wanted in zip(moved, expected, strict=True):
-        np.testing.assert_array_equal(found.numpy(), wanted, strict=True)
+        if ON_NCCL and dtype == tk.float32 and old == Partial():  # NCCL adds these in an order of its own
+            np.testing.assert_allclose(found.numpy(), wanted, rtol=0, atol=1e-6, strict=True)
+        else:
+            np.testing.assert_array_equal(found.numpy(), wanted, strict=True)
 
 
 @under_mpi
@@ -117,7 +120,7 @@ def test_a_stage_runs_ahead_of_the_next():
     mesh, world = mesh_of_four(pp=2, tp=2), job().MPI.COMM_WORLD
     first, second = mesh.stage("pp", 0), mesh.stage("pp", 1)
     values = np.arange(1 << 16, dtype=np.float32)  # too long for MPI to buffer
-    x = tk.shard(values, first, [Replicate(), Partial()], DEVICE)
+    x = tk.shard(values, first, [Replicate(), Partial()], "cpu")
     sent(x.reshard([Replicate()] * 2), second).numpy()  # NCCL connects at a first use, which waits
     if second.local_ranks:
         world.recv(source=world.rank - 2)
@@ -130,6 +133,7 @@ def test_a_stage_runs_ahead_of_the_next():
 
 @under_mpi
 @pytest.mark.parametrize("lengths", [(3, 5), (5, 3), (1 << 16, 4)], ids=str)
+@pytest.mark.skipif(ON_NCCL, reason="with NCCL it ends the job")
 def test_sends_that_differ_are_an_error_for_the_receiver(lengths):
     mesh = mesh_of_four(pp=2, tp=2)
     first, second = mesh.stage("pp", 0), mesh.stage("pp", 1)
@@ -140,6 +144,7 @@ def test_sends_that_differ_are_an_error_for_the_receiver(lengths):
     np.testing.assert_array_equal(sent(tk.shard(VALUES, first, [Replicate()] * 2, "cpu"), second).numpy(), VALUES)
 
 
+@pytest.mark.usefixtures("agreement_check")
 def test_a_bad_value_on_one_stage_is_raised_on_every_rank():
     mesh = mesh_of_four(pp=2, tp=2)
     table = tk.shard(VALUES, mesh.stage("pp", 0), [Replicate()] * 2, "cpu")
@@ -148,6 +153,6 @@ def test_a_bad_value_on_one_stage_is_raised_on_every_rank():
         ids = tk.shard(np.array(ids), table.mesh, [Replicate(), Shard(0)], "cpu")
         return sent(tk.ops.embedding(ids, table), mesh.stage("pp", 1)).numpy()
 
-    with pytest.raises((ValueError, IndexError), match="77"):
+    with pytest.raises(IndexError, match="ids: got 77"):
         look_up(1, 77)
     np.testing.assert_array_equal(look_up(1, 4), VALUES[[1, 4]])

@@ -2,7 +2,7 @@
 
 Host memory plays GPU memory. A module is a real cubin, whose symbols are looked up in its ELF tables. A launch reads
 the parameters' bytes through `kernelParams`, and runs on the emulator the PTX that the cubin was assembled from. Work
-runs at once, so a missing wait between streams goes unseen.
+runs at once, so a missing wait between streams goes unseen: `async_gpu.py` is for that.
 """
 
 import bisect
@@ -469,9 +469,9 @@ def _forget_gpus():
 
 
 @contextlib.contextmanager
-def fake_gpu(count=2, architecture="sm_80"):
+def fake_gpu(count=2, architecture="sm_80", kind=FakeGpu):
     """Inside the block, `device="cuda"` works, on a machine with `count` GPUs."""
-    gpu = FakeGpu(count, architecture)
+    gpu = kind(count, architecture)
     uninitialised = {"devices": {}, "is_initialized": False, "initialization_error": None, "pid": None}
     with contextlib.ExitStack() as stack:
         for name in filter(lambda name: name.startswith("cu") and name[2].isupper(), dir(gpu)):

@@ -77,10 +77,13 @@ def test_layer_norm_gradients_are_partial_over_a_row_split():
 
 
 @pytest.mark.parametrize("ids", [[0, 1, 2, 4], [0, 4]], ids=["even", "some ranks have no id"])
+@pytest.mark.usefixtures("agreement_check")
 def test_a_bad_id_on_one_rank_is_an_error_on_all(ids):
     mesh, table = mesh_of_four(a=4), normal(4, 2)
     with pytest.raises(IndexError, match="got 4"):
-        tk.ops.embedding(tk.shard(np.int32(ids), mesh, [Shard(0)], "cpu"), table)
+        rows = tk.ops.embedding(tk.shard(np.int32(ids), mesh, [Shard(0)], "cpu"), table)
+        if rows.device == "cuda":  # on NCCL's stand-in; a GPU raises when it is next waited for
+            rows.numpy()
     assert_close(tk.ops.embedding(tk.shard(np.int32([3, 1]), mesh, [Shard(0)], "cpu"), table), table[[3, 1]])
 
 

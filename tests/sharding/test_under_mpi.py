@@ -9,6 +9,7 @@ from toolkit.__main__ import main
 
 ON_BOTH_KINDS_OF_MESH = [
     "tests/comm/test_collectives.py",
+    "tests/comm/test_large_counts.py",
     "tests/comm/test_stages_and_buckets.py",
     "tests/models/test_pretrained.py::test_a_job_of_ranks",
     "tests/nn/test_moe.py::test_a_job_of_ranks",

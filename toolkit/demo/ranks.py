@@ -11,11 +11,20 @@ from collections.abc import Mapping
 from pathlib import Path
 
 _LOOPBACK = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
+_OPEN_MPI_OPTIONS = [
+    *("--host", "localhost", "--oversubscribe", "--bind-to", "none"),
+    *("--mca", "pml", "ob1", "--mca", "btl", "self,sm", "--prtemca", "prte_if_include", "lo"),
+]
 _LOCAL_TRANSPORTS = {"UCX_TLS": "self,sm", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
 
 
-def _mpiexec() -> str | None:
-    return shutil.which("mpiexec.hydra", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
+def _mpiexec() -> list[str]:
+    """The command, or none: MPICH's, unless MPI4PY_LIBMPI names the library of an Open MPI 5."""
+    library = Path(os.environ.get("MPI4PY_LIBMPI", ""))
+    if library.is_file() and (programs := library.parent.parent / "bin").joinpath("ompi_info").exists():
+        return [str(programs / "mpiexec"), *_OPEN_MPI_OPTIONS, *["--allow-run-as-root"] * (os.geteuid() == 0)]
+    hydra = shutil.which("mpiexec.hydra", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
+    return [hydra, *_LOOPBACK] if hydra else []
 
 
 def mpi_problem() -> str | None:
@@ -43,7 +52,7 @@ def run_ranks(
     # Each rank works out its own share of the cores.
     environment = {**os.environ, "NUMBA_NUM_THREADS": None, **_LOCAL_TRANSPORTS, **(variables or {})}
     with subprocess.Popen(
-        [str(_mpiexec()), *_LOOPBACK, "-n", str(count), sys.executable, *map(str, arguments)],
+        [*_mpiexec(), "-n", str(count), sys.executable, *map(str, arguments)],
         cwd=folder,
         env={name: value for name, value in environment.items() if value is not None},
         text=True,
