@@ -11,9 +11,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 _LOOPBACK = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
+# The ranks use shared memory. The launcher cannot be kept to the loopback, but with one host it connects to nothing.
 _OPEN_MPI_OPTIONS = [
     *("--host", "localhost", "--oversubscribe", "--bind-to", "none"),
-    *("--mca", "pml", "ob1", "--mca", "btl", "self,sm", "--prtemca", "prte_if_include", "lo"),
+    *("--mca", "pml", "ob1", "--mca", "btl", "self,sm"),
 ]
 _LOCAL_TRANSPORTS = {"UCX_TLS": "self,sm", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
 
