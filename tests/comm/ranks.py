@@ -27,4 +27,5 @@ def run_ranks(count, *arguments, seconds=120):
     """``mpiexec -n count python *arguments``. A job that hangs is ended, and fails the test."""
     variables = {name: None for name in os.environ if name.startswith("PYTEST_")}  # they describe this process
     variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # plugins are slow to import
+    variables["PY_COLORS"] = "0"  # Open MPI gives each rank a terminal
     return ranks.run_ranks(count, *arguments, seconds=seconds, folder=ROOT, variables=variables)

@@ -16,8 +16,8 @@ class CountingMpi:
         self.comm = comm
 
     def __getattr__(self, name):
-        assert name == "Irecv", f"{name} is not counted"
-        return self.comm.Irecv
+        assert name == "Improbe", f"{name} is not counted"
+        return self.comm.Improbe
 
     def Iallgatherv(self, send, receive):
         calls.append(send.nbytes * (self.comm.size - 1))

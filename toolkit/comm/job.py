@@ -97,18 +97,10 @@ class Job:
 
     def keep(self, *requests: Any) -> None:
         """Hold requests, and with them their buffers, until they complete, whether or not anyone waits for them."""
-        self._pending = [*(each for each in self._pending if not self._is_over(each)), *requests]
-
-    def _is_over(self, request: Any) -> bool:
-        try:
-            return bool(request.Test())
-        except self.MPI.Exception as error:
-            if error.Get_error_class() != self.MPI.ERR_TRUNCATE:
-                raise
-            return True  # a send of another size, which its header reports
+        self._pending = [*(each for each in self._pending if not each.Test()), *requests]
 
     def wait(self, requests: Sequence[Any], turns: Sequence[Turn] = ()) -> None:
-        self.wait_until(lambda: all(map(self._is_over, requests)), turns)
+        self.wait_until(lambda: not [each for each in requests if not each.Test()], turns)
 
     def wait_until(self, is_done: Callable[[], bool], turns: Sequence[Turn] = ()) -> None:
         """Raises if `turns` can never complete. MPI's own wait would starve a rank on this core, and ignore Ctrl-C."""

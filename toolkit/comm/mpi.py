@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -54,12 +55,33 @@ class MpiGroup(ProcessGroup):
 
     def send_recv(self, leaving: np.ndarray, sent: Counts, arriving: np.ndarray, received: Counts) -> None:
         outgoing, incoming, world = self._by_peer(leaving, sent), self._by_peer(arriving, received), job().world
-        self._await(*(world.Irecv(part, peer, DATA_TAG) for peer, part in incoming.items()))
+        self._await(*(_Receive(part, peer) for peer, part in incoming.items()))
         job().keep(*(world.Isend(part, peer, DATA_TAG) for peer, part in outgoing.items()))
 
     def _by_peer(self, buffer: np.ndarray, counts: Counts) -> dict[int, np.ndarray]:
         spans = zip(self.members, starts_of(counts), counts, strict=True)
         return {peer: _bits(buffer)[start : start + count] for peer, start, count in spans if count}
+
+
+class _Receive:
+    """A request that takes its message only once it knows the size. Open MPI can crash on one that is too long."""
+
+    _unmatched: ClassVar[defaultdict[int, deque[_Receive]]] = defaultdict(deque)
+
+    def __init__(self, buffer: np.ndarray, peer: int) -> None:
+        self._buffer, self._peer = buffer, peer
+        self._request: Any = None
+        self._unmatched[peer].append(self)
+
+    def Test(self) -> bool:
+        mpi, queue = job().MPI, self._unmatched[self._peer]
+        while self._request is None:
+            if not (message := job().world.Improbe(self._peer, DATA_TAG, status := mpi.Status())):
+                return False
+            first, nbytes = queue.popleft(), status.Get_count(mpi.BYTE)
+            fits = nbytes == first._buffer.nbytes  # if not, the header reports it
+            first._request = message.Irecv(first._buffer if fits else np.empty(nbytes, np.uint8))
+        return bool(self._request.Test())
 
 
 def _call_each(waits: list[Callable[[], None]]) -> None:
