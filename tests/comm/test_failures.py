@@ -62,9 +62,9 @@ def send(start, end):
     ("tp", "script", "shown"),
     [
         (1, "rank == 1 and send(first, second)", "rank 0 has ended, so it cannot join"),
-        (1, "rank == 0 and send(first, second)", "rank 1 has ended without joining a send"),
+        pytest.param(1, "rank == 0 and send(first, second)", "rank 1 has ended without joining a send", marks=slow),
         (1, "send(first, second) if rank else ones(second).numpy()", "rank 1 waits for rank 0: send of float32"),
-        (1, "tk.ops.embedding(np.array([77]), ones(first))", "ids: got 77"),
+        pytest.param(1, "tk.ops.embedding(np.array([77]), ones(first))", "ids: got 77", marks=slow),
         pytest.param(
             2, "rank and ones(first, tk.Partial()).reshard([tk.Replicate()] * 2)", "rank 0 has ended", marks=slow
         ),

@@ -19,13 +19,13 @@ class CountingMpi:
         assert name == "Improbe", f"{name} is not counted"
         return self.comm.Improbe
 
-    def Iallgatherv(self, send, receive):
+    def Allgatherv(self, send, receive):
         calls.append(send.nbytes * (self.comm.size - 1))
-        return self.comm.Iallgatherv(send, receive)
+        return self.comm.Allgatherv(send, receive)
 
-    def Ialltoallv(self, send, receive):
+    def Alltoallv(self, send, receive):
         calls.append(send[0].nbytes - send[1][self.comm.rank] * send[0].itemsize)
-        return self.comm.Ialltoallv(send, receive)
+        return self.comm.Alltoallv(send, receive)
 
     def Isend(self, send, peer, tag):
         assert tag == DATA_TAG

@@ -14,6 +14,7 @@ import itertools
 import math
 import re
 import struct
+import sys
 import threading
 import time
 from types import SimpleNamespace
@@ -449,10 +450,22 @@ RESULTS = {
 }
 
 
+@contextlib.contextmanager
+def _unobserved():
+    """`to_static` would take the stand-in for code of the traced function, and watch its state."""
+    hook = sys.getprofile()
+    sys.setprofile(None)
+    try:
+        yield
+    finally:
+        sys.setprofile(hook)
+
+
 def _as_binding(name, replacement):
     """With the real binding's signature, and its way to report an error."""
     signature = inspect.signature(getattr(driver, name))
 
+    @_unobserved()
     def call(*args):
         signature.bind(*args)
         try:

@@ -26,6 +26,7 @@ from toolkit.devices.base import Device
 
 _SECONDS_OF_SPINNING = 0.002
 _SECONDS_OF_A_NAP = 0.0002
+_POLLS_BETWEEN_NAPS = 32
 _SECONDS_BEFORE_A_NOTICE = 2.0
 _SECONDS_FOR_OTHERS_TO_REPORT = 5.0
 _SECONDS_TO_FORWARD_OUTPUT = 0.3
@@ -117,6 +118,8 @@ class Job:
             if considered < (considered := self._read_notices()) and (failure := self._why_stuck(turns, has_told)):
                 self.failure = failure
                 raise RuntimeError(failure)
+            for request in self._pending[:1] * _POLLS_BETWEEN_NAPS:  # a long message moves by one chunk a call
+                request.Test()
             time.sleep(_SECONDS_OF_A_NAP)
 
     def _tell(self, notice: _Notice) -> None:

@@ -1,4 +1,7 @@
-"""The MPI back end, which moves host memory."""
+"""The MPI back end, which moves host memory.
+
+Collectives block: the ranks have just agreed, and MPI moves data only while both ends are inside one of its calls.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,7 @@ from toolkit.comm.launcher import library_name
 from toolkit.comm.packing import starts_of
 from toolkit.comm.process_group import Counts, ProcessGroup
 from toolkit.devices import get_device
+from toolkit.dtypes import HALVES, float32
 
 
 class MpiGroup(ProcessGroup):
@@ -37,26 +41,30 @@ class MpiGroup(ProcessGroup):
         waits, self._waits = self._waits, []
         return functools.partial(_call_each, waits)
 
-    def order(self) -> None:
-        _call_each(self._waits)
-
-    def _await(self, *requests: Any) -> None:
-        job().keep(*requests)
-        self._waits.append(functools.partial(job().wait, requests))
-
     def all_gather(self, leaving: np.ndarray, arriving: np.ndarray, counts: Counts) -> None:
-        self._await(mpi_communicator(self.members).Iallgatherv(_bits(leaving), [_bits(arriving), counts]))
+        mpi_communicator(self.members).Allgatherv(_bits(leaving), [_bits(arriving), counts])
 
     def all_to_all(self, leaving: np.ndarray, sent: Counts, arriving: np.ndarray, received: Counts) -> None:
-        self._await(mpi_communicator(self.members).Ialltoallv([_bits(leaving), sent], [_bits(arriving), received]))
+        mpi_communicator(self.members).Alltoallv([_bits(leaving), sent], [_bits(arriving), received])
 
     def announce(self, sent: Counts, received: Counts) -> None:
         self._waits.append(exchange_headers(self._doing, self.peers(sent), self.peers(received)))
 
     def send_recv(self, leaving: np.ndarray, sent: Counts, arriving: np.ndarray, received: Counts) -> None:
         outgoing, incoming, world = self._by_peer(leaving, sent), self._by_peer(arriving, received), job().world
-        self._await(*(_Receive(part, peer) for peer, part in incoming.items()))
-        job().keep(*(world.Isend(part, peer, DATA_TAG) for peer, part in outgoing.items()))
+        receives = [_Receive(part, peer) for peer, part in incoming.items()]
+        self._waits.append(functools.partial(job().wait, receives))
+        job().keep(*receives, *(world.Isend(part, peer, DATA_TAG) for peer, part in outgoing.items()))
+
+    def combine(self, total: np.ndarray, terms: np.ndarray, reduce: str) -> None:
+        first, *others = terms.reshape(self.size, total.size)
+        acc = total if total.dtype not in HALVES else self.device.empty(total.shape, float32)
+        acc[...] = first
+        for term in others:
+            self.device.accumulate(acc, term, reduce)
+        if acc is not total:
+            with np.errstate(all="ignore"):
+                total[...] = acc
 
     def _by_peer(self, buffer: np.ndarray, counts: Counts) -> dict[int, np.ndarray]:
         spans = zip(self.members, starts_of(counts), counts, strict=True)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from toolkit.comm import agreement
+from toolkit.comm.in_process import reduced
 from toolkit.comm.job import Turn, job, report_and_abort
 from toolkit.comm.nccl_library import OR_USE_MPI, load_nccl
 from toolkit.comm.packing import starts_of
@@ -90,9 +91,6 @@ class NcclGroup(ProcessGroup):
             job().failure = f"an earlier collective failed on rank {job().rank}: {error}"
             raise
 
-    def order(self) -> None:
-        """The stream does that."""
-
     def announce(self, sent: Counts, received: Counts) -> None:
         agreement.exchange_headers(self._turns[0].doing, self.peers(sent), self.peers(received))()
 
@@ -145,7 +143,8 @@ class NcclGroup(ProcessGroup):
         if reduce == "sum" and terms.dtype in (*HALVES, float32):
             sum_terms(self.device.launch, total, terms, self.size)
         else:
-            super().combine(total, terms, reduce)
+            parts = [Window(terms, member * total.size, total.shape, (1,)) for member in range(self.size)]
+            self.device.copy_whole(total, reduced(self.device, parts, reduce, total.dtype))
 
     def problem(self) -> str:
         """Why this group's kernels will never finish, if that is known."""

@@ -5,9 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from toolkit.comm.in_process import reduced
 from toolkit.comm.job import job
-from toolkit.devices.arrays import Array, Window
+from toolkit.devices.arrays import Array
 from toolkit.devices.base import Device
 
 Counts = Sequence[int]
@@ -48,8 +47,8 @@ class ProcessGroup(ABC):
         """Before `send_recv`: a receiver raises, before it has the data, if its sender is doing something else."""
 
     @abstractmethod
-    def order(self) -> None:
-        """Have the kernels that `work` launches next run after its collectives so far."""
+    def combine(self, total: Array, terms: Array, reduce: str) -> None:
+        """`terms` is [members, total.size], flat. They are taken in order, and 16-bit ones are added in float32."""
 
     def peers(self, counts: Counts) -> list[int]:
         return [member for member, count in zip(self.members, counts, strict=True) if count]
@@ -62,12 +61,7 @@ class ProcessGroup(ABC):
         count = counts[self.rank]
         terms = self.device.empty((self.size * count,), leaving.dtype)
         self.all_to_all(leaving, counts, terms, [count] * self.size)
-        self.order()
         self.combine(arriving, terms, reduce)
-
-    def combine(self, total: Array, terms: Array, reduce: str) -> None:
-        parts = [Window(terms, member * total.size, total.shape, (1,)) for member in range(self.size)]
-        self.device.copy_whole(total, reduced(self.device, parts, reduce, total.dtype))
 
     def all_reduce(self, leaving: Array, arriving: Array, reduce: str) -> None:
         counts = [len(range(member, leaving.size, self.size)) for member in range(self.size)]
