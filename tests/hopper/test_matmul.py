@@ -91,7 +91,6 @@ def test_a_feed_forward_layer_is_six_products_with_their_epilogues(hopper, profi
     assert [launch.name for launch in profile.launches] == ["matmul_sm90"] * 6
 
 
-@slow
 def test_a_gated_layer_with_odd_rows(hopper):
     test_epilogue.test_a_feed_forward_layer(hopper, (70, 40, 33), tk.float16, is_gated=True)
 

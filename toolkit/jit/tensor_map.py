@@ -56,7 +56,7 @@ class TensorMap:
         if itemsize > 8:
             raise ValueError(f"array: got {self.array.dtype}, wanted elements of at most 8 bytes")
         if not 1 <= len(shape) <= MAX_RANK or min(shape) < 1:
-            raise ValueError(f"shape: got {shape}, wanted 1 to {MAX_RANK} axes, none of them empty")
+            raise ValueError(f"shape: got {shape}, wanted 1 to {MAX_RANK} axes, none of them empty, for a TensorMap")
         if len(box) != len(shape) or not all(1 <= size <= MAX_BOX for size in box):
             raise ValueError(f"box: got {box}, wanted a size from 1 to {MAX_BOX} for each axis of {shape}")
         if self.swizzle not in SWIZZLES:
@@ -67,7 +67,7 @@ class TensorMap:
         if len(strides) != len(shape) or strides[-1] != 1 or not is_aligned:
             raise ValueError(
                 f"strides: got {strides} for shape {shape}, wanted 1 for the last axis and multiples of {UNIT} bytes "
-                "for the others; `tk.kernel.pad_rows` pads an array"
+                "for the others; `tk.kernel.pad_rows` makes a padded copy of an input, and an output needs plain stores"
             )
         if self.start < 0 or self.start * itemsize % UNIT:
             raise ValueError(f"start: got {self.start}, wanted a multiple of {UNIT} bytes")

@@ -47,7 +47,7 @@ def serve(server_class: str, modules: Sequence[str]) -> None:
 def describe_error(error: Exception) -> str:
     """One line. Errors that nobody foresaw also say where they were raised."""
     text = " ".join(str(error).split())
-    if type(error) in (RuntimeError, ValueError):
+    if type(error) in (RuntimeError, ValueError, ModuleNotFoundError):
         return text
     place = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__}: {text} ({os.path.basename(place.filename)}, line {place.lineno})"

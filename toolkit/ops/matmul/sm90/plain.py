@@ -138,7 +138,8 @@ def gemm(
     has_warpgroups_to_sum = epilogue.summed == 0 or problem.tile_rows * ROWS >= min(width, columns)
     fused = epilogue.only(vector == VECTOR, has_warpgroups_to_sum and bias is None)
     transposes, summed = (bool(transpose_a), bool(transpose_b)), 0 if fused.sums is None else fused.summed
-    config = Config(a.dtype, width, transposes, vector, fused.formula, len(fused.inputs), summed)
+    inputs = 0 if fused.formula is None else len(fused.inputs)
+    config = Config(a.dtype, width, transposes, vector, fused.formula, inputs, summed)
     jobs = batch * problem.tile_rows * problem.tile_columns * problem.splits
     launch_jobs(ctx, config, locate, problem, jobs, (a, b), bias, out, fused, problem.splits)
     finish_separately(ctx, epilogue.only(fused.formula is None, fused.sums is None), a, b, out)
