@@ -6,7 +6,7 @@ from toolkit import interrupts as _interrupts
 
 # NumPy, for one, cannot be imported again once its import has been interrupted.
 with _interrupts.deferred():
-    from toolkit import comm, emulator, models, nn, ops, program, sharding
+    from toolkit import comm, emulator, models, nn, ops, parallel, program, sharding
     from toolkit import display as _display
     from toolkit.checks.gradients import check_grad
     from toolkit.checks.rules import check_rule
@@ -48,6 +48,8 @@ with _interrupts.deferred():
     from toolkit.ops.sorting.cumsum.op import cumsum
     from toolkit.ops.sorting.order.op import argmax, argmin, argsort, sort, topk
     from toolkit.ops.views.shapes import flatten, pad, roll, split, squeeze, stack, unsqueeze
+    from toolkit.parallel import collectives
+    from toolkit.parallel.per_shard import shard_map
     from toolkit.parallel.strategy import parallelize
     from toolkit.planner.compare import compare_plans
     from toolkit.planner.hardware import Hardware
@@ -80,6 +82,7 @@ __all__ = [
     "check_grad",
     "check_rule",
     "clamp",
+    "collectives",
     "comm",
     "compare_plans",
     "cos",
@@ -125,6 +128,7 @@ __all__ = [
     "ones_like",
     "ops",
     "pad",
+    "parallel",
     "parallelize",
     "price",
     "program",
@@ -149,6 +153,7 @@ __all__ = [
     "set_float32_matmul_precision",
     "set_rng_state",
     "shard",
+    "shard_map",
     "sharding",
     "sigmoid",
     "silu",

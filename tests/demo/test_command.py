@@ -91,7 +91,7 @@ def test_a_nan_is_a_mismatch():
 
 
 @pytest.mark.parametrize(
-    "arguments", [["--mesh", "dp=0"], ["--mesh", "pp=2"], ["--mesh", "dp"], ["--steps", "-1"]], ids=str
+    "arguments", [["--mesh", "dp=0"], ["--mesh", "sp=2"], ["--mesh", "dp"], ["--steps", "-1"]], ids=str
 )
 def test_bad_options_are_named(demo, capsys, arguments):
     with pytest.raises(SystemExit, match="2"):

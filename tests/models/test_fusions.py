@@ -114,3 +114,38 @@ def test_keys_that_are_drawn_ahead_are_the_same_keys(device):
     with keys_drawn_ahead(device, 5):
         tk.set_rng_state(state)
         assert draw(2) == keys[3:5]
+
+
+class _Scaled(tk.nn.Embedding):
+    def forward(self, ids):
+        return super().forward(ids) * 4
+
+
+class _Hot(tk.models.Decoder):
+    def forward(self, ids):
+        return super().forward(ids) * 10
+
+
+class _Capped(tk.models.Decoder):
+    def logits(self, hidden):
+        return (super().logits(hidden) * 10).tanh()
+
+
+@pytest.mark.parametrize("change", ["table", "forward", "logits", "hook"])
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_loss_goes_through_what_the_user_has_changed(change, has_room, monkeypatch):
+    monkeypatch.setattr(tk.models.Decoder, "_has_room_for_logits", lambda self, hidden: has_room)
+    sizes, ids = {"vocabulary": 23, "context": 8, "width": 16, "layers": 1, "heads": 2}, np.arange(16).reshape(2, 8)
+    if change == "table":
+        model = tk.nn.Transformer(tk.nn.TransformerConfig(**sizes), device="cpu")
+    else:
+        model = tk.models.Decoder(tk.models.DecoderConfig(**sizes), device="cpu")
+    before = model.loss(ids, ids).item()
+    if change == "hook":
+        model.register_forward_hook(lambda layer, args, out: out * 10)
+    elif change == "table":
+        model.tokens.__class__ = _Scaled
+    else:
+        model.__class__ = _Hot if change == "forward" else _Capped
+    assert model.loss(ids, ids).item() == pytest.approx(tk.ops.cross_entropy(model(ids), ids).item(), rel=1e-6)
+    assert abs(model.loss(ids, ids).item() - before) > 0.01

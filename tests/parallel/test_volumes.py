@@ -75,15 +75,19 @@ def test_data_parallel_reduces_each_gradient_once():
 
 
 @pytest.mark.parametrize("tied", [True, False])
-def test_sharded_parameters_send_what_data_parallel_does_and_keep_a_share(tied):
+def test_sharded_parameters_are_gathered_for_each_pass_and_keep_a_share(tied):
     config = dataclasses.replace(CONFIG, tie_embeddings=tied)
     model, entries = step({"dp": 4}, config, sharded_parameters="dp")
-    count = len(model.parameters())
-    assert Counter((each.phase, each.collective) for each in entries) == {
-        ("forward", "all_gather"): count,
-        ("backward", "reduce_scatter"): count,
-    }
-    assert sent(entries) == sent(step({"dp": 4}, config, data="dp")[1])
+    count, size = len(model.parameters()), sum(each.size for each in model.parameters()) * BYTES * 3 / 4
+    forward, again, reduced = (
+        [each for each in entries if (each.phase, each.collective) == kind]
+        for kind in [("forward", "all_gather"), ("backward", "all_gather"), ("backward", "reduce_scatter")]
+    )
+    assert (len(forward), len(reduced), len(entries)) == (count + tied, count, len(forward + again + reduced))
+    assert sent(forward) == size + tied * model.tokens.weight.size * BYTES * 3 / 4
+    assert sent(reduced) + size == sent(step({"dp": 4}, config, data="dp")[1])
+    # Backward reads the five matrices and the three norms, but neither the lookups' tables nor the products' biases.
+    assert sum(each.source.ndim > 1 for each in again) == 5 and len(again) <= 5 + 2 * 3
     moments = [each for name, each in tk.nn.AdamW(model.parameters()).state_dict().items() if "steps" not in name]
     assert all(np.prod(each.spec.region(0)[1]) * 4 == each.size for each in [*model.parameters(), *moments])
 

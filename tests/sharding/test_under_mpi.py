@@ -19,11 +19,20 @@ ON_BOTH_KINDS_OF_MESH = [
 ]
 
 
+PLANS = [f"tests/parallel/test_{name}.py" for name in ("plans", "shard_map", "pipeline")]
+
+
 @needs_mpi
-def test_four_ranks_pass_the_same_tests():
-    status, output = run_ranks(
-        4, "-m", "pytest", "-qxrs", "-p", "no:cacheprovider", *ON_BOTH_KINDS_OF_MESH, seconds=600
-    )
+@pytest.mark.parametrize(
+    "selection",
+    [
+        pytest.param(ON_BOTH_KINDS_OF_MESH, id="collectives"),
+        pytest.param([*PLANS, "-k", "on_four and (interleaved or ring_matmul or users_model)"], id="some plans"),
+        pytest.param([*PLANS, "-k", "on_four"], id="all plans", marks=pytest.mark.slow),
+    ],
+)
+def test_four_ranks_pass_the_same_tests(selection):
+    status, output = run_ranks(4, "-m", "pytest", "-qxrs", "-p", "no:cacheprovider", *selection, seconds=900)
     assert status == 0, output
     assert output.count(" passed") == 4, output
     assert "test_under_mpi.py starts" not in output

@@ -11,6 +11,7 @@ import numpy as np
 
 from toolkit.checks.comparing import Noise, coarsest, dtypes_used, excess, magnitude, worst
 from toolkit.checks.differences import Ladder, Slope
+from toolkit.checks.per_shard import missing_sum
 from toolkit.checks.report import Counterexample, Report, element, number
 from toolkit.checks.subject import Arrays, Cuts, Subject, output_gradients, shorter_cuts
 from toolkit.core.arguments import check_integer
@@ -36,6 +37,8 @@ def check_grad(op: Any, *examples: Any, samples: int = 100, device: str | None =
     subject = Subject(op, examples, attrs, device)
     if not subject.differentiated:
         raise ValueError(f"{subject.name}: it has no gradient to check: no input is floating-point, or it writes one")
+    if (refused := missing_sum(subject)) is not None:
+        return refused
     check = _in_most_precision(subject, samples)
     failed, failure = check, check.first_failure()
     if failure is None and (own := _in_own_precision(subject, check)):

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from toolkit.checks.comparing import Noise, RuleBroken, coarsest, compare_replicas, dtypes_used, worst
+from toolkit.checks.per_shard import missing_sum, runs_on_one_device
 from toolkit.checks.placing import Placements, combinations, every_placement, lay_out
 from toolkit.checks.report import Counterexample, Report, element, in_brief, number
 from toolkit.checks.stand_ins import Forward, under_rule
@@ -25,6 +26,8 @@ from toolkit.core.planning import ask_rule
 from toolkit.core.tape import setting
 from toolkit.core.tensor import Tensor
 from toolkit.dtypes import FLOATS, HALVES, float32
+from toolkit.parallel.per_shard import on_one_device
+from toolkit.parallel.shards import UnevenShardsError
 from toolkit.sharding import Mesh, Replicate, Spec
 from toolkit.sharding.result import RuleResult
 from toolkit.sharding.spec import replicated
@@ -50,6 +53,8 @@ def check_rule(
         raise TypeError(f"mesh: got {mesh!r}, wanted an in-process Mesh, which lets replicas be compared")
     check_integer("samples", samples, least=1)
     subject = Subject(op, examples, attrs, device)
+    if (failed := missing_sum(subject)) is not None:
+        return failed
     with under_rule(subject, rule, mesh) as forward:
         report = _RuleCheck(subject, mesh, forward).run(samples)
         if not report or not any(each.dtype in HALVES for each in subject.examples.values()):
@@ -84,6 +89,7 @@ class _RuleCheck:
     def __init__(self, subject: Subject, mesh: Mesh, forward: Forward) -> None:
         self.subject, self.mesh, self.forward = subject, mesh, forward
         self.scope = "values and gradients" if subject.differentiated else "values"
+        self.has_reference = runs_on_one_device(subject)
         with dtypes_used() as dtypes:
             try:
                 self.whole = self._on_one_device(subject.examples)
@@ -110,8 +116,11 @@ class _RuleCheck:
                 return Report(summary, seen["trials"], self._shrunk(trial, failure))
         total = math.prod(map(len, inputs))
         coverage = f"all {total:,}" if total <= samples else f"a sample of the {total:,}"
+        other = (
+            "one device" if self.has_reference else "itself on whole inputs (its shard_map cannot run on one device)"
+        )
         return Report(
-            f"{subject} matches one device in {self.scope}.\n  {seen['trials']:,} trials of {coverage} input "
+            f"{subject} matches {other} in {self.scope}.\n  {seen['trials']:,} trials of {coverage} input "
             f"placements: {seen['uneven']} with uneven shards, {seen['empty']} with empty ones, "
             f"{seen['partial']} with partial values",
             seen["trials"],
@@ -145,7 +154,7 @@ class _RuleCheck:
     def _on_one_device(self, given: Arrays) -> _Reference:
         """The output gradients are made up, unless they are given too."""
         inputs = self.subject.leaves({name: given[name] for name in self.subject.examples})
-        with self.subject.running():
+        with self.subject.running(), setting(on_one_device, [] if self.has_reference else None):
             outputs = self.subject.forward(inputs)
             seeds = {name: given.get(_GRADIENT.format(name), seed) for name, seed in output_gradients(outputs).items()}
             grads = {name: lay_out(seed, replicated(seed.shape), self.subject.device) for name, seed in seeds.items()}
@@ -192,6 +201,8 @@ class _RuleCheck:
                 specs.update({name: spec for name, spec in wanted if spec and name in op.mutates})
             found = self._on_mesh(reference, specs)
         except Exception as error:
+            if isinstance(error, UnevenShardsError) and trial.cuts:
+                return None
             problem = str(error) if isinstance(error, RuleBroken) else f"it raises {type(error).__name__}: {error}"
             return Counterexample(problem, reference.given, specs)
         for name, expected in reference.results.items():

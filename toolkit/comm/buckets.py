@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -13,7 +15,9 @@ from toolkit.comm.base import Communicator, Flight, Transfer
 from toolkit.devices.arrays import Array
 from toolkit.devices.base import Device
 
+REDUCTIONS_IN_FLIGHT = 2  # each holds a whole copy of its gradients
 _numbers = itertools.count()
+_reductions: ContextVar[collections.deque[Any] | None] = ContextVar("reductions", default=None)
 
 
 class Arriving(Sequence[Array]):
@@ -43,11 +47,15 @@ class _Bucket:
             self.flight, self.transfers = self._start(self.transfers), []
         return self.flight
 
-    def take(self, index: int) -> Sequence[Array]:
+    def land(self) -> list[Any]:
         if self._results is None:
             self._results = self.start()()
             self.flight = list  # lets go of the buffers
-        pieces, self._results[index] = self._results[index], []
+        return self._results
+
+    def take(self, index: int) -> Sequence[Array]:
+        results = self.land()
+        pieces, results[index] = results[index], []
         return pieces
 
 
@@ -72,6 +80,13 @@ class Together:
         return Arriving(len(step.target.mesh.local_ranks), functools.partial(bucket.take, len(bucket.transfers) - 1))
 
     def start(self) -> None:
+        reductions = [bucket for bucket in self._buckets.values() if bucket.transfers and bucket.transfers[0].step.adds]
+        if reductions:
+            _reductions.set(earlier := _reductions.get() or collections.deque())
+            earlier.append(list(map(weakref.ref, reductions)))
+            for find in earlier.popleft() if len(earlier) > REDUCTIONS_IN_FLIGHT else ():
+                if bucket := find():
+                    bucket.land()
         for bucket in self._buckets.values():
             bucket.start()
 

@@ -42,6 +42,8 @@ class Entry:
     target: Spec
     uneven_bytes: tuple[tuple[int, ...], ...] | None = field(default=None, repr=False)
     """Where the sizes are data: from each rank to each member of its group along the axis, itself included."""
+    route: Route | None = field(default=None, repr=False)
+    """Of moves from one device to another: who sends what to whom."""
 
     @property
     def bytes_per_device(self) -> int:
@@ -104,7 +106,10 @@ def ledger() -> Iterator[Ledger]:
 
 def entry_for(step: Step | Route | Exchange, total_bytes: int, cause: Cause) -> Entry:
     axis = step.source.mesh.axis_names[step.dim]
-    return Entry(cause.op, cause.phase, step.kind, axis, total_bytes, cause.reason, step.source, step.target)
+    route = step if isinstance(step, Route) else None
+    return Entry(
+        cause.op, cause.phase, step.kind, axis, total_bytes, cause.reason, step.source, step.target, None, route
+    )
 
 
 def record(step: Step | Route | Exchange, total_bytes: int, cause: Cause) -> None:

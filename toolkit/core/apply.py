@@ -17,7 +17,8 @@ from toolkit.core.planning import Plan, make_plan
 from toolkit.core.precision import get_float32_matmul_precision
 from toolkit.core.recording import recorder, replay_log
 from toolkit.core.reshard import move_once, onto
-from toolkit.core.tape import is_recorded, record
+from toolkit.core.sliced import gathered
+from toolkit.core.tape import grad_enabled, is_recorded, record
 from toolkit.core.tensor import Tensor
 from toolkit.devices.arrays import Array
 from toolkit.devices.graph import capturing
@@ -25,13 +26,15 @@ from toolkit.devices.graph import capturing
 _MAX_PLANS_PER_OP = 512
 watcher: ContextVar[Callable[..., None] | None] = ContextVar("watcher", default=None)
 """Called with the plan, inputs, attributes and local outputs of each op that runs. `check_rule` compares replicas."""
+on_vary: ContextVar[Callable[[Tensor, Any], Tensor] | None] = ContextVar("on_vary", default=None)
+"""Inside `shard_map`: sees each input, with its wanted Spec, of an op that runs on each device by itself."""
 
 
 def apply(op: Op, values: Sequence[Any], attrs: dict[str, Any]) -> tuple[Any, ...]:
     inputs = values
     for value in values:
-        if type(value) is not Tensor and value is not None:
-            inputs = as_tensors(*values)
+        if value is not None and (type(value) is not Tensor or value._sliced):
+            inputs = _usable(op, values)
             break
     plan = plan_call(op, inputs, attrs)
     if plan.moves_inputs:
@@ -49,6 +52,14 @@ def apply(op: Op, values: Sequence[Any], attrs: dict[str, Any]) -> tuple[Any, ..
         if log:
             log.adopt(backward.saved.values())
     return outputs
+
+
+def _usable(op: Op, values: Sequence[Any]) -> list[Any]:
+    """Tensors, with sharded parameters gathered. Under `no_grad` the rule decides, since updates work on slices."""
+    inputs = as_tensors(*values)
+    if op.mutates or not grad_enabled.get():
+        return inputs
+    return [gathered(value, op.name) if value is not None and value._sliced else value for value in inputs]
 
 
 def plan_call(op: Op, inputs: Sequence[Tensor | None], attrs: dict[str, Any]) -> Plan:
@@ -77,6 +88,8 @@ def plan_call(op: Op, inputs: Sequence[Tensor | None], attrs: dict[str, Any]) ->
 def _place_inputs(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
     placed = []
     for name, value, spec, reason in zip(plan.op.inputs, inputs, plan.placed.inputs, plan.placed.reasons, strict=True):
+        if spec is not None and spec.varying and (hook := on_vary.get()):
+            value = hook(value, spec)
         if spec is not None and value.spec.mesh is not spec.mesh:
             value = onto(value, spec.mesh, plan.op.name, f"{name}: the other inputs lie there")
         if spec is not None and value.spec != spec:

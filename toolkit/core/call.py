@@ -9,8 +9,11 @@ from toolkit.core.creation import as_tensors
 from toolkit.core.op import TensorType
 from toolkit.core.planning import Plan
 from toolkit.core.precision import forward_precision
+from toolkit.core.recording import replay_log
 from toolkit.core.reshard import is_unrounded, rounded_gradient
+from toolkit.core.seams import functions
 from toolkit.core.selected_rows import SelectedRows
+from toolkit.core.sliced import fetch
 from toolkit.core.tensor import Tensor
 from toolkit.sharding import Spec
 
@@ -32,6 +35,22 @@ class Saved:
         return self.version.writes != self.writes
 
 
+class Regathered(Saved):
+    """A sharded parameter's gathered copy. Only the slices are kept."""
+
+    __slots__ = ("leaf",)
+
+    def __init__(self, value: Tensor) -> None:
+        self.leaf, self.writes, _ = value._version.origin
+        self.tensor, self.version = None, self.leaf._version
+
+
+def _kept(value: Tensor) -> Saved:
+    origin = value._version.origin
+    is_copy = origin is not None and origin.spec == value.spec and not value._version.writes
+    return Regathered(value) if is_copy and not replay_log.get() else Saved(value)  # a replay gathers it anyway
+
+
 class Backward:
     """What the tape keeps of an op call. `run` takes the gradients of the outputs, and gives those of the inputs."""
 
@@ -45,7 +64,7 @@ class Backward:
         self.saved: dict[str, Saved | None] = {}
         for name, position in plan.saves:
             value = inputs[position] if position < len(inputs) else outputs[position - len(inputs)]
-            self.saved[name] = None if value is None else Saved(value)
+            self.saved[name] = None if value is None else _kept(value) if value._version.origin else Saved(value)
 
     def run(self, *output_grads: Any) -> list[Any]:
         op = self.plan.op
@@ -94,7 +113,7 @@ class Call:
 
     def __init__(self, kept: Backward) -> None:
         for name, saved in kept.saved.items():
-            if saved is not None and not saved.is_stale and name not in _CALL_METHODS:
+            if type(saved) is Saved and not saved.is_stale and name not in _CALL_METHODS:
                 self.__dict__[name] = saved.tensor  # found much faster than through `__getattr__`
         self.attrs, self._plan, self._kept = kept.attrs, kept.plan, kept
 
@@ -106,7 +125,18 @@ class Call:
         saved = self._kept.saved[name]
         if saved is not None and saved.is_stale:
             raise RuntimeError(f"{op.name}: its backward needs {name}, which was changed in place after the forward")
+        if isinstance(saved, Regathered):
+            copies = self.__dict__.setdefault("_copies", {})
+            if name not in copies:
+                copies[name] = fetch(saved.leaf, op.name)
+            return copies[name]
         return saved and saved.tensor
+
+    def _shaped_like(self, name: str) -> Any:
+        """A saved value of which only the shape and placements matter, so that a sharded one need not be gathered."""
+        if not isinstance(self._kept.saved[name], Regathered):
+            return self.saved(name)
+        return functions.full(self.spec(name), 0, self.type(name).dtype, self._plan.device)
 
     def __getattr__(self, name: str) -> Any:
         return self.saved(name)

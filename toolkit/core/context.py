@@ -25,13 +25,14 @@ class Context:
         self.op, self.device, self.rank = op, device, rank
         self.allow_tf32 = allow_tf32
         """Whether `set_float32_matmul_precision` allowed TF32 when the op was called: for `has_tensor_cores`."""
-        self._specs = {name: spec for name, spec in zip(op.arguments, specs, strict=True) if spec is not None}
-        self._offsets = {name: spec.region(rank)[0] for name, spec in self._specs.items()}
+        named = {name: spec for name, spec in zip(op.arguments, specs, strict=True) if spec is not None}
+        self._shapes = {name: spec.shape for name, spec in named.items()}
+        self._offsets = {name: spec.region(rank)[0] for name, spec in named.items()}
         self.reports_errors = False
 
     def global_shape(self, name: str) -> Shape:
         """The whole tensor's shape, for the input or output of that name."""
-        return self._specs[name].shape
+        return self._shapes[name]
 
     def offset(self, name: str) -> Shape:
         """Where this rank's block of that input or output starts, on each axis."""

@@ -158,13 +158,22 @@ def _leaf(made: Tensor, requires_grad: bool) -> Tensor:
 
 def reduce_for_pickle(source: Tensor) -> tuple[Any, ...]:
     values = None if source.device == "meta" else source.numpy()
-    return _rebuild, (values, source.spec, source.dtype, source.device, source.requires_grad, source._is_frozen)
+    state = source.requires_grad, source._is_frozen, source._sliced
+    return _rebuild, (values, source.spec, source.dtype, source.device, *state)
 
 
-def _rebuild(values: Any, spec: Spec, dtype: np.dtype, device: str, trained: bool, frozen: bool = False) -> Tensor:
+def _rebuild(
+    values: Any,
+    spec: Spec,
+    dtype: np.dtype,
+    device: str,
+    trained: bool,
+    frozen: bool = False,
+    sliced: tuple[str, ...] = (),
+) -> Tensor:
     target = get_device(device)
     made = Tensor(spec, dtype, target, []) if values is None else _distribute(values, spec, target)
-    made._is_parameter = frozen
+    made._is_parameter, made._sliced = frozen, sliced
     return _leaf(made, trained)
 
 

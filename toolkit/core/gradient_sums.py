@@ -51,11 +51,14 @@ class GradientSum(dict[Any, Any]):
             first, *others = earlier
             self[key] = functools.reduce(added, (*others, grad), first if key is None else first.clone())
 
-    def total(self) -> Any:
-        terms = list(map(_finished, self.values()))
-        if len({each.dtype for each in terms}) > 1:  # some are unrounded; a cast of the others would reduce them
-            terms = [functions.sum_gradient(each, (), False) if isinstance(each, Tensor) else each for each in terms]
-        return functools.reduce(operator.add, terms) if terms else None
+    def terms(self) -> list[Any]:
+        return list(map(_finished, self.values()))
+
+
+def sum_of(terms: list[Any]) -> Any:
+    if len({each.dtype for each in terms}) > 1:  # some are unrounded; a cast of the others would reduce them
+        terms = [functions.sum_gradient(each, (), False) if isinstance(each, Tensor) else each for each in terms]
+    return functools.reduce(operator.add, terms) if terms else None
 
 
 def gathered(earlier: Any, grad: Any) -> GradientSum:
@@ -69,7 +72,11 @@ def gathered(earlier: Any, grad: Any) -> GradientSum:
 
 
 def total_of(arrived: Any) -> Any:
-    return arrived.total() if type(arrived) is GradientSum else arrived
+    return sum_of(arrived.terms()) if type(arrived) is GradientSum else arrived
+
+
+def terms_in(arrived: Any) -> list[Any]:
+    return arrived.terms() if type(arrived) is GradientSum else [arrived]
 
 
 def _finished(terms: Any) -> Any:

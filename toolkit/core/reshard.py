@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -21,6 +22,8 @@ from toolkit.sharding.placements import Placement
 from toolkit.sharding.reshard import Step, plan_reshard
 from toolkit.sharding.routes import Route, from_stage
 from toolkit.sharding.spec import replicated
+
+PLACED_LIKE_ITS_TENSOR = "a gradient ends up placed like its tensor"
 
 
 def move(source: Tensor, target: Spec, op: str, reason: str) -> Tensor:
@@ -69,7 +72,14 @@ def take_step(step: Step | Route, cause: ledger.Cause, source: Tensor, dtype: np
         ledger.record(step, step.bytes_sent(source.dtype.itemsize, dtype.itemsize), cause)
     if step.source.mesh != step.target.mesh:  # a recomputed block keeps what another stage sent it
         return moved
-    return note_step(lambda again: take_step(step, cause._replace(phase=phase.get()), again, dtype), source, moved)
+    return note_step(
+        functools.partial(_take_again, step, cause, dtype, buckets.current.get() is not None), source, moved
+    )
+
+
+def _take_again(step: Step | Route, cause: ledger.Cause, dtype: np.dtype, overlaps: bool, source: Tensor) -> Tensor:
+    with buckets.together() if overlaps else contextlib.nullcontext():
+        return take_step(step, cause._replace(phase=phase.get()), source, dtype)
 
 
 def follow(source: Tensor, route: Route, op: str, reason: str) -> Tensor:
@@ -80,20 +90,20 @@ def follow(source: Tensor, route: Route, op: str, reason: str) -> Tensor:
         grad = onto(grad, route.target.mesh, op, reason)
         sums = [dim for dim in grad.spec.partial if dim != route.dim and route.target.placements[dim] == Replicate()]
         ends = (route.target.reduced(), route.source.reduced())
-        start, end = (functools.reduce(lambda spec, dim: spec.placed(dim, Partial()), sums, each) for each in ends)
-        return [follow(_move_gradient(grad, start, moved_dtype, op, reason), route.backwards(start, end), op, reason)]
+        start, end = (with_partial_sums(each, sums) for each in ends)
+        return [follow(move_gradient(grad, start, moved_dtype, op, reason), route.backwards(start, end), op, reason)]
 
     moved_dtype = source.dtype
     record(route.kind, [source], [moved], move_back)
     return moved
 
 
-def _move_gradient(grad: Tensor, target: Spec, dtype: np.dtype, op: str, reason: str) -> Tensor:
+def move_gradient(grad: Tensor, target: Spec, dtype: np.dtype, op: str, reason: str) -> Tensor:
     """`move` for the gradient of a value of that dtype: see `is_unrounded`."""
     if dtype not in HALVES or grad.spec.mesh is ONE_DEVICE:
         return move(grad, target, op, reason)
     if grad.spec.mesh != target.mesh:
-        grad = onto(_move_gradient(grad, _portable(grad.spec, target.mesh), dtype, op, reason), target.mesh, op, reason)
+        grad = onto(move_gradient(grad, _portable(grad.spec, target.mesh), dtype, op, reason), target.mesh, op, reason)
     moved = transfer(grad, target, ledger.Cause(op, phase.get(), reason), float32 if target.partial else dtype)
     return moved if target.partial else moved.astype(dtype)
 
@@ -107,7 +117,7 @@ def is_unrounded(grad: Tensor, dtype: np.dtype) -> bool:
 
 
 def rounded_gradient(grad: Tensor, dtype: np.dtype, op: str) -> Tensor:
-    return _move_gradient(grad, grad.spec.reduced(), dtype, op, "partial sums are reduced before they are rounded")
+    return move_gradient(grad, grad.spec.reduced(), dtype, op, "partial sums are reduced before they are rounded")
 
 
 def _link(source: Tensor, moved: Tensor, op: str, reason: str) -> Tensor:
@@ -120,9 +130,10 @@ def _link(source: Tensor, moved: Tensor, op: str, reason: str) -> Tensor:
         before, after = origin.on(grad.spec.mesh), target.replicated_along(varied).on(grad.spec.mesh)
         if varied:  # each device used the value in its own way, so their gradients add up
             dims = [grad.spec.mesh.dim(origin.mesh.axis_names[dim]) for dim in varied]
-            grad = as_partial(_move_gradient(grad, grad.spec.varied(dims), dtype, op, reason), dims)
+            grad = move_gradient(grad, grad.spec.varied(dims), dtype, op, reason)
+            grad = relabelled(grad, with_partial_sums(grad.spec, dims))
         undone = _undone(grad.spec, before, after)
-        return [_move_gradient(grad, undone, dtype, op, f"undoes the forward reshard ({reason})")]
+        return [move_gradient(grad, undone, dtype, op, f"undoes the forward reshard ({reason})")]
 
     return _record_placement("reshard", source, moved, move_back)
 
@@ -219,9 +230,7 @@ def _sent(source: Tensor, mesh: Mesh, op: str) -> Tensor:
     def send_back(grad: Tensor) -> list[Tensor]:
         return [grad if is_weight else onto(grad, home, op, reason)]  # a weight's waits for the last microbatch
 
-    sent = _once(source, route.target, send, lambda new: _record_placement(route.kind, source, new, send_back))
-    sent._sliced = source._sliced
-    return sent
+    return _once(source, route.target, send, lambda new: _record_placement(route.kind, source, new, send_back))
 
 
 def spread(source: Tensor, mesh: Mesh) -> Tensor:
@@ -247,9 +256,8 @@ def relabelled(source: Tensor, spec: Spec) -> Tensor:
     return note_step(again, source, same)
 
 
-def as_partial(source: Tensor, dims: Sequence[int], reduce: str = "sum") -> Tensor:
-    """What varies along these mesh axes, as the terms of one sum. Off the tape."""
-    return relabelled(source, functools.reduce(lambda spec, dim: spec.placed(dim, Partial(reduce)), dims, source.spec))
+def with_partial_sums(spec: Spec, dims: Sequence[int]) -> Spec:
+    return functools.reduce(lambda each, dim: each.placed(dim, Partial()), dims, spec)
 
 
 def reshard(source: Tensor, placements: Sequence[Placement]) -> Tensor:
@@ -269,12 +277,12 @@ def gather(source: Tensor, op: str = "numpy", reason: str = "the host reads the 
 
 
 def place_gradient(grad: Tensor, leaf: Tensor) -> Tensor:
-    reason = "a gradient ends up placed like its tensor"
+    reason = PLACED_LIKE_ITS_TENSOR
     if leaf.mesh is not None:
-        placed = _move_gradient(grad, leaf.spec, leaf.dtype, "grad", reason)
+        placed = move_gradient(grad, leaf.spec, leaf.dtype, "grad", reason)
         if placed.dtype == leaf.dtype:
             return placed
         return move(rounded_gradient(placed, leaf.dtype, "grad"), leaf.spec, "grad", reason)  # the leaf is partial
     if grad.dtype != leaf.dtype:
-        grad = _move_gradient(grad, replicated(grad.shape, grad.spec.mesh), leaf.dtype, "grad", reason)
+        grad = move_gradient(grad, replicated(grad.shape, grad.spec.mesh), leaf.dtype, "grad", reason)
     return gather(grad, "grad", reason)

@@ -24,6 +24,7 @@ class TensorFunctions:
 
     apply: Callable[[Op, Sequence[Any], dict[str, Any]], tuple[Any, ...]]
     backward: Callable[[Tensor, Any, bool], None]
+    settle: Callable[[Sequence[Tensor]], None]
 
     # Placements, devices and other libraries
     gather: Callable[[Tensor], Tensor]

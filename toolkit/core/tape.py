@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import heapq
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from toolkit.core.gradient_sums import gathered, total_of
+from toolkit.core.gradient_sums import gathered, terms_in, total_of
 from toolkit.core.recording import ReplayLog
 from toolkit.core.tensor import Tensor, clock
 
@@ -39,6 +39,7 @@ class Node:
         "__weakref__",
         "backward",
         "edges",
+        "is_passed",
         "log",
         "name",
         "only_places",
@@ -58,6 +59,7 @@ class Node:
         self.retained: tuple[tuple[int, Any], ...] = ()  # the outputs that keep their gradients, held weakly
         self.reusable = False  # true of a node that saves nothing, and that several forward passes may share
         self.only_places = False  # true of a reshard, which a sparse gradient passes by
+        self.is_passed = False  # true of one that dense gradients pass by too
 
 
 def edge_of(value: Tensor | None) -> Any:
@@ -105,8 +107,26 @@ class _Restored(list[ReplayLog]):
             self.pop().release()
 
 
-def _only_places(edge: Any, ends: Container[Node]) -> bool:
-    return type(edge) is tuple and edge[0].only_places and not edge[0].retained and edge[0] not in ends
+def _passes(edge: Any, is_dense: bool, ends: Container[Node]) -> bool:
+    if type(edge) is not tuple or not (edge[0].is_passed if is_dense else edge[0].only_places):
+        return False
+    return not edge[0].retained and edge[0] not in ends
+
+
+def first_uses(roots: Sequence[Tensor], ends: Container[Node] = ()) -> dict[Tensor, int]:
+    """The leaves behind `roots`, each with the time of its first use: once backward is past that, it is complete."""
+    found: dict[Tensor, int] = {}
+    pending = [root._node for root in roots if root._node is not None]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        for edge in () if node in ends else node.edges:
+            if type(edge) is tuple and edge[0] not in seen:
+                seen.add(edge[0])
+                pending.append(edge[0])
+            elif isinstance(edge, Tensor):
+                found[edge] = min(node.time, found.get(edge, node.time))
+    return found
 
 
 def propagate(
@@ -115,10 +135,13 @@ def propagate(
     retain_graph: bool = False,
     ends: Container[Node] = (),
     with_retained: bool = False,
+    on_leaf: Callable[[Tensor, list[Any]], None] | None = None,
+    complete_at: Mapping[Tensor, int] | None = None,
 ) -> list[tuple[Any, Any]]:
     """Walk the tape back from `roots` to leaves and to the nodes in `ends`. Return each such edge with its gradient.
 
     With `with_retained`, the results that have asked for their gradients count as leaves too.
+    `on_leaf` takes the leaves instead, each with the terms of its gradient: at the end, or as `complete_at` allows.
     """
     # What has arrived at each output of a node, and at each leaf: None, one gradient, or a `GradientSum`.
     waiting: dict[Node, list[Any]] = {}
@@ -130,8 +153,8 @@ def propagate(
             if grad is None:
                 continue
             is_dense = isinstance(grad, Tensor)
-            while not is_dense and _only_places(edge, ends):
-                edge = edge[0].edges[0]  # it stays sparse, and is placed when it reaches its table
+            while _passes(edge, is_dense, ends):
+                edge = edge[0].edges[0]  # it stays as it is, and is placed when it reaches its leaf
             if edge is None:
                 continue
             if type(edge) is not tuple or edge[0] in ends:
@@ -145,6 +168,7 @@ def propagate(
             arrived[index] = dense if arrived[index] is None else gathered(arrived[index], dense)
 
     restored = _Restored()
+    awaited = sorted(complete_at.items(), key=lambda pair: pair[1]) if complete_at else []
     with no_grad(), setting(phase, "backward"), setting(retaining, retain_graph), contextlib.closing(restored):
         send([edge_of(root) for root in roots], grads)
         while latest_first:
@@ -166,4 +190,9 @@ def propagate(
             del totals
             if not retain_graph and not node.reusable:
                 node.backward = node.log = None
+            while awaited and on_leaf and (not latest_first or awaited[-1][1] > -latest_first[0][0]):
+                if (leaf := awaited.pop()[0]) in reached:
+                    on_leaf(leaf, terms_in(reached.pop(leaf)))
+        for leaf in [edge for edge in reversed(reached) if type(edge) is not tuple] if on_leaf else ():
+            on_leaf(leaf, terms_in(reached.pop(leaf)))  # type: ignore[misc]
         return [(edge, total_of(each)) for edge, each in reached.items()]

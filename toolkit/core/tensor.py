@@ -44,6 +44,13 @@ class RunningSum(NamedTuple):
     total: Any
 
 
+class LocalSum(NamedTuple):
+    """A gradient under `no_sync`: what `.grad` held before, and sums still to be placed, with their terms' dtypes."""
+
+    placed: Any
+    sums: tuple[tuple[Any, np.dtype], ...]
+
+
 def _defers(other: Any) -> bool:
     """By NumPy's convention, `__array_ufunc__ = None` asks for the reflected operator; `SelectedRows` sets it."""
     return getattr(other, "__array_ufunc__", True) is None
@@ -144,6 +151,9 @@ class Tensor(MathMethods, Displayable):
     def grad(self) -> Any:
         """What `backward` has added up for this leaf, or for a result after `retain_grad`; else None."""
         held = self._held_grad()
+        if type(held) is LocalSum:
+            functions.settle([self])
+            held = self._held_grad()
         return held.rounded if type(held) is RunningSum else held
 
     @grad.setter

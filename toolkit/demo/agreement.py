@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 import toolkit as tk
-from toolkit.demo.training import Model
+from toolkit.demo.training import Model, forward_and_backward
 
 TOLERANCE = 1e-4
 SAFE_MARGIN = 1e-5
@@ -35,9 +35,9 @@ class Difference(NamedTuple):
         return f"{'ok' if self.ok else 'MISMATCH'}: {found}"
 
 
-def loss_and_gradients(model: Model, batch: Batch) -> dict[str, np.ndarray]:
-    loss = model.loss(*batch)
-    loss.backward()
+def loss_and_gradients(model: Model, batch: Batch, in_parts: bool = False) -> dict[str, np.ndarray]:
+    """Experts balance each microbatch by itself, so a pipeline is compared with the same microbatches on one device."""
+    loss, _ = forward_and_backward(model, in_parts)(*batch)
     found = {"loss": loss.numpy(), **{name: value.grad.numpy() for name, value in model.named_parameters()}}
     model.zero_grad()
     # A key's bias adds the same to all of a query's scores, so its gradient is only rounding, with no scale.

@@ -18,7 +18,17 @@ from tqdm import tqdm
 import toolkit as tk
 from toolkit.comm.ledger import Ledger
 from toolkit.demo import agreement, precompile, text
-from toolkit.demo.training import BATCH, CONFIG, Model, build_model, held_out_loss, learning_rate, update_biases
+from toolkit.demo.training import (
+    BATCH,
+    CONFIG,
+    MICROBATCHES,
+    Model,
+    build_model,
+    forward_and_backward,
+    held_out_loss,
+    learning_rate,
+    update_biases,
+)
 from toolkit.devices import device_problem, get_device
 
 STEPS, STEPS_ON_EMULATOR = 500, 10
@@ -52,6 +62,9 @@ class Demo:
         self.speaks = 0 in mesh.local_ranks  # under MPI, every rank computes and only the first reports
         self.is_emulated = self.device == "emulator"
         self.steps = steps or (STEPS_ON_EMULATOR if self.is_emulated else STEPS)
+        self.stages = mesh.shape[mesh.dim("pp")] if "pp" in mesh.axis_names else 1
+        if self.stages > CONFIG.layers:
+            raise ValueError(f"--mesh: got pp={self.stages}, wanted at most the model's {CONFIG.layers} layers")
         self.source = path.name if path else "Newton's Opticks"
         self.training_text, self.held_out_text = text.split_text(text.read_text(path, encoding), CONFIG.context)
         try:
@@ -72,7 +85,7 @@ class Demo:
         experts = f"top-{config.k} of {config.experts} experts, " if config.experts else ""
         self.say(f"Model: {kind}{config.layers} layers, width {config.width}, {experts}{size:,} parameters")
         self.say(f"Text:  {self.source}, {len(self.training_text):,} bytes and {len(self.held_out_text):,} held out")
-        self.say(f"Where: {self.mesh} on {self.device}")
+        self.say(f"Where: {self.mesh} on {self.device}" + f", in {MICROBATCHES} microbatches" * (self.stages > 1))
         self.say("Compiling kernels that are not cached yet; the first run takes longer.")
 
         kernels = self.device if self.device != "cpu" else "emulator" if device_problem("cuda") else "cuda"
@@ -89,16 +102,20 @@ class Demo:
 
     def _train(self, model: Model, batches: Iterator[agreement.Batch]) -> Training:
         optimizer = tk.nn.AdamW(model.parameters(), betas=(0.9, 0.99))
+        train = forward_and_backward(model, self.stages > 1)
+        has_biases = bool(model.buffers())
         losses, times = [], [time.perf_counter()]
         progress = tqdm(range(self.steps), desc="Training", unit="step", mininterval=0.5, disable=not self.speaks)
         for step in progress:
             optimizer.lr = learning_rate(step, self.steps)
-            routings: list[tk.nn.Routing] = []
+            batch = next(batches)
             with tk.ledger() as collectives:
-                loss = model.loss(*next(batches), routings)
-                loss.backward()
+                loss, routings = train(*batch)
                 optimizer.step()
             optimizer.zero_grad()
+            if self.stages > 1 and (has_biases or step == self.steps - 1):  # a pipeline returns the loss alone
+                with tk.no_grad():
+                    model(batch[0], routings=routings)
             update_biases(model, routings)
             losses.append(loss.item())
             times.append(time.perf_counter())
@@ -127,7 +144,7 @@ class Demo:
         """`kernels` is the device that runs the `@cuda.jit` kernels."""
 
         def first_step(device: str, mesh: tk.Mesh | None = None) -> dict[str, np.ndarray]:
-            return agreement.loss_and_gradients(build_model(device, mesh, self.family), batch)
+            return agreement.loss_and_gradients(build_model(device, mesh, self.family), batch, in_parts=self.stages > 1)
 
         self.say(f"\nFirst step; the worst element's relative difference (limit {agreement.TOLERANCE:.0e}):")
         alone = first_step(self.device)

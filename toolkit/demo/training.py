@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +16,14 @@ BATCH = 16
 PEAK_RATE = 6e-3
 BIAS_RATE = 5e-3  # five times DeepSeek's, for so short a run
 CONFIG = tk.nn.TransformerConfig(context=64, width=96, layers=2, heads=4, hidden=192, experts=4, k=2, groups=8)
-MESH_AXES = {"dp": "the batch and the experts", "tp": "heads and hidden units", "ep": "the experts, in place of dp"}
+MESH_AXES = {
+    "dp": "the batch and the experts",
+    "tp": "heads and hidden units",
+    "ep": "the experts, in place of dp",
+    "cp": "the sequence, with ring attention",
+    "pp": "the layers into stages",
+}
+MICROBATCHES = 2
 
 
 def build_model(device: str, mesh: tk.Mesh | None = None, family: str | None = None) -> Model:
@@ -27,16 +36,31 @@ def build_model(device: str, mesh: tk.Mesh | None = None, family: str | None = N
         model = tk.models.from_config({"model_type": family, **SMALL[family]}, device)
     if mesh is None:
         return model
-    data, tensor, expert = (name if name in mesh.axis_names else None for name in MESH_AXES)
+    data, tensor, expert, context, pipeline = (name if name in mesh.axis_names else None for name in MESH_AXES)
+    shared: dict[str, Any] = {"tensor": tensor, "context": context, "pipeline": pipeline}
     if not model.config.experts:
-        return tk.parallelize(model, mesh, data=[axis for axis in (data, expert) if axis], tensor=tensor)
-    return tk.parallelize(model, mesh, data=data or (), tensor=tensor, expert=expert or data)
+        return tk.parallelize(model, mesh, data=[axis for axis in (data, expert) if axis], **shared)
+    return tk.parallelize(model, mesh, data=data or (), expert=expert or data, **shared)
+
+
+def forward_and_backward(model: Model, is_pipelined: bool) -> Callable[..., tuple[tk.Tensor, list[tk.nn.Routing]]]:
+    """From a batch to its loss and, unless `is_pipelined`, its routings; with the gradients in `.grad`."""
+    pipeline = tk.parallel.Pipeline(model, MICROBATCHES) if is_pipelined else None
+
+    def step(ids: np.ndarray, labels: np.ndarray) -> tuple[tk.Tensor, list[tk.nn.Routing]]:
+        routings: list[tk.nn.Routing] = []
+        if pipeline is None:
+            (loss := model.loss(ids, labels, routings)).backward()
+            return loss, routings
+        return pipeline(ids, labels), routings
+
+    return step
 
 
 def update_biases(model: Model, routings: list[tk.nn.Routing]) -> None:
     """For the architectures that balance their experts by a correction bias."""
     layers = [block.feed_forward for block in model.blocks if isinstance(block.feed_forward, tk.nn.MoE)]
-    for layer, routing in zip(layers, routings, strict=True):
+    for layer, routing in zip(layers, routings, strict=bool(routings)):
         if layer.corr_bias is not None:
             layer.update_bias(routing, BIAS_RATE)
 

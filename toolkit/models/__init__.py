@@ -2,6 +2,6 @@
 
 from toolkit.models.config import DecoderConfig, LatentConfig
 from toolkit.models.decoder import Decoder
-from toolkit.models.pretrained import from_config, from_pretrained
+from toolkit.models.pretrained import family_plan, from_config, from_pretrained
 
-__all__ = ["Decoder", "DecoderConfig", "LatentConfig", "from_config", "from_pretrained"]
+__all__ = ["Decoder", "DecoderConfig", "LatentConfig", "family_plan", "from_config", "from_pretrained"]

@@ -35,7 +35,7 @@ class Projection(Module):
     def __init__(
         self, inputs: tuple[int, ...], outputs: tuple[int, ...], bias: bool, make: Initializer, std: float
     ) -> None:
-        self.inner_axes = len(inputs)
+        self.inner_axes, self._weight_axes = len(inputs), (0, len(outputs))
         self.weight = make.normal(*outputs, *inputs, std=std)
         self.bias = make.constant(*outputs) if bias else None
 
@@ -88,16 +88,16 @@ class Attention(Module):
         if not is_plain or config.heads != config.key_heads or x.size < config.width**2:
             return False
         parts = self.q, self.k, self.v
-        if not all(runs_plainly(part, Projection) for part in parts):
+        if not all(runs_plainly(part, Projection, "input") and not part.weight._sliced for part in parts):
             return False
         return len({(part.weight.spec, part.bias is None) for part in parts}) == 1
 
     def forward(self, x: Tensor, sequences: Sequences) -> Tensor:
-        config, x = self.config, self._placed("input", x)
+        config = self.config
         options: Any = {"scale": config.attention_scale, "window": config.window}
         rate = config.attention_dropout if self.training else 0.0
         if self._can_pack(x, sequences):
-            parts = self.q, self.k, self.v
+            parts, x = (self.q, self.k, self.v), self.q._placed("input", x)
             weight, bias = pack_op(*(part._used(name) for name in ("weight", "bias") for part in parts))
             mixed = packed_attention(contract(x, weight, bias, transpose_b=True), causal=True, dropout_rate=rate)
         elif sequences.cache is not None:
@@ -105,7 +105,7 @@ class Attention(Module):
         else:
             inputs = self._inputs(x, sequences.positions)
             mixed = ops.attention(*inputs, None, True, rate, segment_ids=sequences.segment_ids, **options)
-        return self._placed("output", self.out(mixed))
+        return self.out(mixed)
 
 
 class LatentAttention(Attention):

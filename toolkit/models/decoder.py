@@ -13,17 +13,19 @@ from toolkit import ops
 from toolkit.core.arguments import check_shape
 from toolkit.core.creation import as_tensors
 from toolkit.core.rules import rule
+from toolkit.core.tape import setting
 from toolkit.core.tensor import Tensor
-from toolkit.models.attention import Attention, LatentAttention, Sequences, make_norm
+from toolkit.models.attention import Attention, LatentAttention, Projection, Sequences, make_norm
 from toolkit.models.config import DecoderConfig
 from toolkit.models.generation import stream_tokens
 from toolkit.nn.initial import Initializer
 from toolkit.nn.kv_cache import KVCache
 from toolkit.nn.language_model import LanguageModel, is_bare_head, prompt_of
-from toolkit.nn.layers import Embedding, Linear
+from toolkit.nn.layers import Embedding, LayerNorm, Linear, RMSNorm
 from toolkit.nn.mlp import MLP
-from toolkit.nn.module import Module
+from toolkit.nn.module import Module, runs_plainly, zigzag
 from toolkit.nn.moe import MoE, Routing
+from toolkit.nn.routers import TopK
 from toolkit.nn.stream import Stream, through_blocks
 from toolkit.ops.elementwise.logic import where
 from toolkit.ops.loss.padded_logits.op import needs_padding, padded_cross_entropy
@@ -106,6 +108,8 @@ class Decoder(LanguageModel):
         if not isinstance(config, DecoderConfig):
             raise TypeError(f"config: got {type(config).__name__}, wanted a tk.models.DecoderConfig")
         self.config, width, std = config, config.width, config.init_std
+        self.model_type: str | None = None
+        """Its family, as in config.json, if it came from one."""
         self.tokens = Embedding(config.vocabulary, width, dtype=dtype, device=device, std=std)
         is_learned = config.positions == "learned"
         self.positions = Initializer(dtype, device).normal(config.context, width, std=std) if is_learned else None
@@ -135,7 +139,7 @@ class Decoder(LanguageModel):
         segment_ids: Any = None,
     ) -> Tensor:
         """[batch, length, width]: what `logits` reads."""
-        _, ids, positions, segment_ids = as_tensors(self.tokens.weight, ids, positions, segment_ids)
+        _, ids, positions, segment_ids = as_tensors(self._any_tensor(), ids, positions, segment_ids)
         check_shape("ids", ids, "batch", "length")
         if cache is not None:
             self._check_cache(cache, segment_ids)
@@ -187,18 +191,52 @@ class Decoder(LanguageModel):
         config = self.config
         is_balanced = self.training and config.aux_loss_weight != 0
         found: list[Routing] | None = [] if is_balanced or routings is not None else None
-        hidden = self.hidden_states(ids, None, found, positions=positions, segment_ids=segment_ids)
-        output, has_own_head = self.head or self.tokens, self.head is not None and not is_bare_head(self.head)
-        is_plain = not has_own_head and getattr(self.logits, "__func__", None) is Decoder.logits
-        if not has_own_head and not self._has_room_for_logits(hidden):
-            loss = ops.linear_cross_entropy(hidden, output._used("weight"), labels)
-        elif is_plain and needs_padding(output.weight) and not output._splits("weight", 0):
-            loss = padded_cross_entropy(hidden, output._used("weight"), labels)
+        given = {"routings": found if config.experts else None, "positions": positions, "segment_ids": segment_ids}
+        has_own_logits = getattr(self.logits, "__func__", None) is not Decoder.logits
+        if not runs_plainly(self, Decoder) or has_own_logits or (self.head is not None and not is_bare_head(self.head)):
+            loss = ops.cross_entropy(
+                self(ids, **{name: each for name, each in given.items() if each is not None}), labels
+            )
         else:
-            loss = ops.cross_entropy(self.logits(hidden), labels)
+            loss = self._plain_loss(ids, labels, positions, segment_ids, found, keeps_order=routings is not None)
         if routings is not None:
             routings += found or []
         return loss + self._aux_loss(found) * config.aux_loss_weight if found and is_balanced else loss
+
+    def _plain_loss(
+        self, ids: Any, labels: Any, positions: Any, segment_ids: Any, found: list[Routing] | None, keeps_order: bool
+    ) -> Tensor:
+        _, ids, labels, positions, segment_ids = as_tensors(self._any_tensor(), ids, labels, positions, segment_ids)
+        check_shape("ids", ids, "batch", "length")
+        by_token = [each for each in (labels, positions, segment_ids) if each is not None]
+        can_permute = (
+            not keeps_order and self._is_by_token() and all(each.shape[-1:] == ids.shape[1:] for each in by_token)
+        )
+        order = self._ring_order(ids.shape[1], _KINDS) if can_permute else None
+        if order is not None:
+            ids, labels, segment_ids = (
+                None if each is None else each[..., order] for each in (ids, labels, segment_ids)
+            )
+            positions = order if positions is None else positions[..., order]
+        with setting(zigzag, order is not None):
+            hidden = self.hidden_states(ids, None, found, positions=positions, segment_ids=segment_ids)
+        output = self.head or self.tokens
+        if not self._has_room_for_logits(hidden):
+            return ops.linear_cross_entropy(hidden, output._used("weight"), labels)
+        if needs_padding(output.weight) and not output._splits("weight", 0):
+            return padded_cross_entropy(hidden, output._used("weight"), labels)
+        return ops.cross_entropy(self.logits(hidden), labels)
+
+    def _is_by_token(self) -> bool:
+        """Whether nothing but attention depends on the order of the tokens. Dropout's bits and a capacity do."""
+        config = self.config
+        drops = self.training and (config.embedding_dropout or config.residual_dropout)
+        routes_alone = config.capacity_factor is None and (config.router is None or type(config.router) is TopK)
+        return not drops and config.window is None and (routes_alone or not config.experts)
+
+    def _any_tensor(self) -> Tensor:
+        """For the device. The token table may be wrapped in a layer of the user's."""
+        return self.tokens.weight if type(self.tokens) is Embedding else self._slots()[0].tensor
 
     def _has_room_for_logits(self, hidden: Tensor) -> bool:
         config, limit = self.config, MAX_WHOLE_LOGITS
@@ -219,18 +257,30 @@ class Decoder(LanguageModel):
 
     def new_cache(self, batch: int, capacity: int) -> KVCache:
         """Room for `capacity` tokens, placed as attention wants its keys."""
-        config, weight = self.config, self.blocks[0].attention.out._used("weight")
+        config = self.config
         sizes = batch, capacity, config.key_heads, config.key_size
-        placements = None
+        caches = [self._cache_for(block.attention.out.weight, sizes) for block in self.blocks]
+        cache = caches[0]
+        cache.keys, cache.values = [each.keys[0] for each in caches], [each.values[0] for each in caches]
+        return cache
+
+    def _cache_for(self, weight: Tensor, sizes: tuple[int, int, int, int]) -> KVCache:
+        """One layer's, on the mesh or the stage of its output weight."""
+        config, placements = self.config, None
         if mesh := weight.mesh:
-            by_batch = self._constraints["ids"][1] if "ids" in self._constraints else {}
-            wanted = [
-                by_batch.get(dim, Shard(2) if each == Shard(1) else Replicate())
-                for dim, each in enumerate(weight.placements)
+            by_ids = self._constraints["ids"].placements if "ids" in self._constraints else {}
+            is_by_head = [
+                each == Shard(1) and name not in weight._sliced
+                for name, each in zip(mesh.axis_names, weight.placements, strict=True)
             ]
-            q, k = (Spec.from_placements(shape, mesh, wanted) for shape in [(batch, 1, config.heads, sizes[3]), sizes])
+            wanted = [
+                Shard(0) if by_ids.get(name) == Shard(0) else Shard(2) if by_head else Replicate()
+                for name, by_head in zip(mesh.axis_names, is_by_head, strict=True)
+            ]
+            shapes = (sizes[0], 1, config.heads, sizes[3]), sizes
+            q, k = (Spec.from_placements(shape, mesh, wanted) for shape in shapes)
             placements = rule("attention").forward(q, k, k).inputs[1].placements  # type: ignore[union-attr]
-        return KVCache(config.layers, *sizes, config.value_size, weight.dtype, weight.device, mesh, placements)
+        return KVCache(1, *sizes, config.value_size, weight.dtype, weight.device, mesh, placements)
 
     def stream(self, ids: Any, count: int, temperature: float = 0.0, seed: int = 0) -> Iterator[np.ndarray]:
         """The new tokens of `generate` as they come, each as [batch, 1]."""
@@ -242,3 +292,6 @@ class Decoder(LanguageModel):
         It runs in evaluation mode, and replays a graph. At the end of the context, it keeps the later half.
         """
         return np.concatenate([np.asarray(ids), *self.stream(ids, count, temperature, seed)], axis=1)
+
+
+_KINDS = (Decoder, Block, Attention, LatentAttention, Projection, MLP, MoE, Embedding, LayerNorm, RMSNorm, Linear)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from toolkit.models import llama
 from toolkit.models.config import DecoderConfig, LatentConfig
 from toolkit.models.settings import Settings
 from toolkit.models.weights import Stored
 from toolkit.nn.routers import TopK
 from toolkit.ops.attention.rope.frequencies import yarn_gain
+from toolkit.parallel import Colwise, Rowwise
 
 _DEFAULTS = llama.Defaults(129280, 7168, 18432, 61, 128, 128, 4096)
 _NAMES = llama.NAMES | {
@@ -65,3 +68,9 @@ def stored_as(config: DecoderConfig, name: str, shape: tuple[int, ...]) -> Store
     return llama.stored_as(
         config, name, shape, _NAMES | ({"attention.q": "self_attn.q_b_proj"} if has_narrow_queries else {})
     )
+
+
+def plan(config: DecoderConfig, tp: str, ep: str) -> dict[str, Any]:
+    """The narrow projections stay whole: all heads share them."""
+    attention = {"blocks.*.attention.{q,kv}": Colwise(tp), "blocks.*.attention.out": Rowwise(tp)}
+    return llama.table_plan(config, tp) | attention | llama.feed_forward_plan(config, tp, ep)

@@ -41,3 +41,6 @@ def read_config(settings: Settings) -> DecoderConfig:
 def stored_as(config: DecoderConfig, name: str, shape: tuple[int, ...]) -> Stored | list[Stored]:
     found = llama.stored_as(config, name, shape, _NAMES)
     return found._replace(shape=(1, *shape)) if isinstance(found, Stored) and name.endswith("corr_bias") else found
+
+
+plan = llama.plan

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
+from toolkit.models import llama
 from toolkit.models.config import DecoderConfig
 from toolkit.models.settings import Settings
 from toolkit.models.weights import Stored, as_matrix
+from toolkit.parallel import Colwise, Rowwise
 
 _NAMES = {
     "tokens": "wte",
@@ -65,3 +68,8 @@ def stored_as(config: DecoderConfig, name: str, shape: tuple[int, ...]) -> Store
     if block and len(shape) > 1:
         return Stored(f"{block}{_NAMES[layer]}.{kind}", as_matrix(shape, 1)[::-1], np.transpose)
     return Stored(f"{block}{_NAMES[layer]}.{kind}", shape)
+
+
+def plan(config: DecoderConfig, tp: str, ep: str) -> dict[str, Any]:
+    feed_forward = {"blocks.*.feed_forward.up": Colwise(tp), "blocks.*.feed_forward.down": Rowwise(tp)}
+    return llama.table_plan(config, tp) | llama.attention_plan(tp) | feed_forward

@@ -11,6 +11,8 @@ import numpy as np
 from toolkit.models.config import DecoderConfig
 from toolkit.models.settings import Settings
 from toolkit.models.weights import Stored, as_matrix
+from toolkit.parallel import Colwise, Expert, Rowwise, Vocabulary
+from toolkit.sharding import Shard
 
 _PROJECTIONS = ("gate", "up", "down")
 NAMES = {
@@ -100,3 +102,32 @@ def stored_as(
     elif len(shape) == 3:
         shape = as_matrix(shape, 1 if layer == "attention.out" else 2)
     return Stored(f"{block}{names[layer]}.{kind}", shape)
+
+
+def plan(config: DecoderConfig, tp: str, ep: str) -> dict[str, Any]:
+    return table_plan(config, tp) | attention_plan(tp) | feed_forward_plan(config, tp, ep)
+
+
+def table_plan(config: DecoderConfig, tp: str) -> dict[str, Any]:
+    return {"tokens" if config.tie_embeddings else "{tokens,head}": Vocabulary(tp)}
+
+
+def attention_plan(tp: str) -> dict[str, Any]:
+    return {"blocks.*.attention.{q,k,v}": Colwise(tp), "blocks.*.attention.out": Rowwise(tp)}
+
+
+def feed_forward_plan(config: DecoderConfig, tp: str, ep: str) -> dict[str, Any]:
+    """For SwiGLU layers, dense or with experts. An expert's matrices are [experts, inputs, outputs]."""
+    sparse = [layer for layer in range(config.layers) if config.has_experts(layer)]
+    found: dict[str, Any] = {}
+    if len(sparse) < config.layers:
+        found |= {"blocks.*.feed_forward.{gate,up}": Colwise(tp), "blocks.*.feed_forward.down": Rowwise(tp)}
+    if sparse:
+        blocks = "*" if len(sparse) == config.layers else f"{{{','.join(map(str, sparse))}}}"
+        found[f"blocks.{blocks}.feed_forward"] = Expert(ep)
+        found["blocks.*.feed_forward.{gate,up}_weight"] = Colwise(tp)
+        found["blocks.*.feed_forward.down_weight"] = Rowwise(tp)
+    if sparse and config.shared_hidden:  # its partial sums are reduced together with the experts'
+        found["blocks.*.feed_forward.shared.{gate,up}"] = Colwise(tp)
+        found["blocks.*.feed_forward.shared.down.weight"] = {tp: Shard(1)}
+    return found

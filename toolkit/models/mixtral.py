@@ -29,3 +29,6 @@ def read_config(settings: Settings) -> DecoderConfig:
         k=settings.size("num_experts_per_tok", 2),
         router=TopK(normalize=True),
     )
+
+
+plan = llama.plan

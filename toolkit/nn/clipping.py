@@ -8,6 +8,7 @@ from operator import add
 from typing import Any
 
 from toolkit.core.arguments import check_number
+from toolkit.core.backward import settle
 from toolkit.core.creation import tensor
 from toolkit.core.selected_rows import SelectedRows
 from toolkit.core.tape import no_grad
@@ -27,6 +28,7 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
     for each in given:
         if not isinstance(each, Tensor):
             raise TypeError(f"parameters: got {type(each).__name__}, wanted tensors such as model.parameters()")
+    settle(given)
     with no_grad():
         grads = [_scalable_gradient(each) for each in given if not each._is_frozen and each.grad is not None]
         if not grads:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,32 @@ from toolkit.core.arguments import check_integer, check_number
 from toolkit.core.tape import no_grad
 from toolkit.nn.layers import Linear
 from toolkit.nn.module import Module, runs_plainly
+from toolkit.ops.attention.context.layout import zigzag_order
 
 
 class LanguageModel(Module):
     """Its `forward` has the points "ids", "embedded" and "final", at which a strategy places the stream."""
 
+    reshard_points = ("ids", "embedded", "final")
+    blocks: Sequence[Any]
     head: Linear | None
     """None if the token table also gives the logits."""
+
+    def _ring_order(self, length: int, kinds: Sequence[type]) -> np.ndarray | None:
+        """The order in which a ring wants the tokens, if all else in the model treats them one by one.
+
+        The loss then permutes ids and labels once, where each attention would otherwise move its inputs and output.
+        """
+        contexts = {getattr(getattr(block, "attention", None), "_context", None) for block in self.blocks}
+        if len(contexts) != 1 or (context := contexts.pop()) is None or context[1] != "ring":
+            return None
+        if not all(
+            type(each) in kinds and not each._hooks and "forward" not in vars(each) for _, each in self.named_modules()
+        ):
+            return None
+        mesh = self._constraints["ids"].mesh if "ids" in self._constraints else None
+        devices = mesh.shape[mesh.dim(context[0])] if mesh and context[0] in mesh.axis_names else 1
+        return zigzag_order(length, devices) if devices > 1 else None
 
 
 def is_bare_head(head: Linear) -> bool:

@@ -16,6 +16,8 @@ from toolkit.nn.module import Module, on_device_of
 class Linear(Module):
     """``x @ weight.T + bias``, with `weight` [out_features, in_features]."""
 
+    _weight_axes = (0, 1)
+
     def __init__(
         self,
         in_features: int,
@@ -80,6 +82,8 @@ class RMSNorm(Module):
 
 class Embedding(Module):
     """Looks up rows of `weight`. With `sparse`, its gradient is a `SelectedRows`."""
+
+    _weight_axes = (1, 0)
 
     def __init__(
         self,

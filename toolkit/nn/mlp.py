@@ -49,17 +49,20 @@ class MLP(Module):
         self.down = Linear(hidden, width, bias, dtype, device, std)
 
     def forward(self, x: Any) -> Tensor:
-        x, up, down = self._placed("input", x), self.up, self.down
-        if not self._can_fuse(x):
-            return self._placed("output", two_layers(x, self.gate, up, down))
+        up, down = self.up, self.down
+        if not isinstance(x, Tensor) or not self._can_fuse(placed := self._placed_for_up(x)):
+            return two_layers(x, self.gate, up, down)
         gate = None if self.gate is None else self.gate(x)
-        hidden = activate(x, up._used("weight"), up._used("bias"), gate)
-        return self._placed("output", project(hidden, down._used("weight"), down._used("bias")))
+        hidden = activate(placed, up._used("weight"), up._used("bias"), gate)
+        return down._placed("output", project(hidden, down._used("weight"), down._used("bias")))
 
-    def _can_fuse(self, x: Any) -> bool:
+    def _placed_for_up(self, x: Tensor) -> Tensor:
+        return self.up._placed("input", x) if runs_plainly(self.up, Linear, "input") else x
+
+    def _can_fuse(self, x: Tensor) -> bool:
         """Whether the activation may happen in the products. Not if they would give it partial sums."""
-        layers = (self.up, self.down) if self.gate is None else (self.up, self.down, self.gate)
-        if not isinstance(x, Tensor) or not all(runs_plainly(layer, Linear) for layer in layers):
+        ends = [(self.up, "input"), (self.down, "output"), (self.gate or self.up, "input")]
+        if not all(runs_plainly(layer, Linear, point) for layer, point in ends):
             return False
         if x.shape[-1:] != self.up.weight.shape[1:]:
             return False  # the layer says what is wrong

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import operator
 import reprlib
 import weakref
@@ -12,7 +14,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from toolkit.core.creation import as_tensors, tensor
-from toolkit.core.reshard import move
+from toolkit.core.reshard import onto
+from toolkit.core.sliced import gathered
 from toolkit.core.tape import no_grad, setting
 from toolkit.core.tensor import Tensor
 from toolkit.dtypes import FLOATS
@@ -21,10 +24,14 @@ from toolkit.nn.hooks import Hook, HookHandle, call_with_hooks
 from toolkit.nn.loading import checked_writes, unmatched, write
 from toolkit.nn.nesting import SCALARS, attributes, members, with_replaced
 from toolkit.nn.ownership import OPAQUE_HOLDERS, Listing, warn_of_lost_parameters
-from toolkit.sharding import Mesh, Replicate, Spec
-from toolkit.sharding.placements import Placement
+from toolkit.nn.points import ENDS, Constraint, constrained
+from toolkit.ops.attention.context.scope import context_parallel
+from toolkit.sharding import Mesh
 
 _setting_modes: ContextVar[tuple[int, ...]] = ContextVar("setting_modes", default=())
+
+zigzag: ContextVar[bool] = ContextVar("zigzag", default=False)
+"""Whether the model has put its tokens in the order that a ring wants."""
 
 Members = list[tuple[str, Any]]
 
@@ -60,17 +67,44 @@ class Module:
     """
 
     training = True
+    reshard_points: tuple[str, ...] = ()
+    """The names that `forward` gives to `reshard_point`."""
     _untraced = ()  # tells `to_static` that a trace may depend on any attribute
-    _constraints: Mapping[str, tuple[Mesh, Mapping[int, Placement], str]] = {}
+    _constraints: Mapping[str, Constraint] = {}
+    _stage: Mesh | None = None  # of the layer with which a pipeline stage begins
+    _context: tuple[str, str] | None = None  # the mesh axis and the method of the attention inside it
+    _is_planned = False  # whether a call of it does anything for those three
+    _stages: tuple[Any, ...] = ()  # of a model: the entries of its plan that made its stages
     _saves: Mapping[str, bool] = {}  # whether an attribute is state, where its value does not tell
     _transient: tuple[str, ...] = ()  # the buffers that are not persistent
     _hooks: tuple[Hook, ...] = ()
     _tensor_axes: tuple[tuple[str, int], ...] = ()  # the parameters that tensor parallelism splits, each with its axis
+    _weight_axes: tuple[int, int] | None = None  # those of `weight` along which its outputs and its inputs begin
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_planned:
+            return self._call_as_planned(args, kwargs)
         if self._hooks:
             return call_with_hooks(self, args, kwargs)
         return self.forward(*args, **kwargs)  # type: ignore[attr-defined]
+
+    def _call_as_planned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args:
+            args = (self._entered(args[0]), *args[1:])
+        elif first := next((name for name in inspect.signature(self.forward).parameters if name in kwargs), None):  # type: ignore[attr-defined]
+            kwargs = {**kwargs, first: self._entered(kwargs[first])}
+        with context_parallel(*self._context, is_zigzag=zigzag.get()) if self._context else contextlib.nullcontext():
+            result = call_with_hooks(self, args, kwargs)
+        if type(result) is tuple and result:
+            return self._placed("output", result[0]), *result[1:]
+        return self._placed("output", result)
+
+    def _entered(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray) and "input" in self._constraints and (slots := self._slots()):
+            value = on_device_of(slots[0].tensor, value)
+        if self._stage is not None and isinstance(value, Tensor):
+            value = onto(value, self._stage, type(self).__name__, "a stage begins here")
+        return self._placed("input", value)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if type(value) not in SCALARS and (found := [each for _, each in members(name, value, (Tensor, Module))]):
@@ -250,7 +284,7 @@ class Module:
             lambda value: value.to(device, dtype if value._is_parameter and value.dtype in FLOATS else None)
         )
 
-    def _replace_tensors(self, replace: Callable[[Tensor], Tensor]) -> Self:
+    def _replace_tensors(self, replace: Callable[[Tensor], Tensor], keeps_slices: bool = True) -> Self:
         slots = self._slots()
         self._parameters_among(slots)
         replaced: dict[int, Tensor] = {}
@@ -260,32 +294,37 @@ class Module:
                     replaced[id(value)] = new = replace(value)
                     if value._is_parameter:
                         new.requires_grad, new._is_parameter = value.requires_grad, True
+                        new._sliced = new._sliced or (value._sliced if new.spec == value.spec and keeps_slices else ())
         for module in {id(slot.module): slot.module for slot in slots}.values():
             for name, value in list(attributes(module).items()):
                 object.__setattr__(module, name, with_replaced(value, replaced, Module))
         return self
 
-    def _constrain(self, point: str, mesh: Mesh, placements: Mapping[int, Placement], reason: str) -> None:
-        """Have `_placed` reshard the value at a named point, on the mesh axes that are given."""
-        self._constraints = {**self._constraints, point: (mesh, placements, reason)}
+    def reshard_point(self, name: str, value: Any) -> Any:
+        """`value`, placed as the plan wants it at this point of `forward`. List the name in `reshard_points`."""
+        if name not in self.reshard_points:
+            raise ValueError(
+                f"name: got {name!r}, wanted one of {type(self).__name__}.reshard_points = {self.reshard_points}"
+            )
+        return self._placed(name, value)
 
     def _placed(self, point: str, value: Any) -> Any:
-        """A point in `forward` at which a parallel strategy may ask for a reshard."""
-        if value is None or point not in self._constraints:
-            return value
-        mesh, wanted, reason = self._constraints[point]
-        now = value.placements if value.mesh else [Replicate()] * mesh.ndim
-        target = Spec.from_placements(value.shape, mesh, [wanted.get(dim, each) for dim, each in enumerate(now)])
-        return move(value, target, type(self).__name__, reason)
+        return (
+            constrained(value, self._constraints[point], type(self).__name__) if point in self._constraints else value
+        )
+
+    def _note_plan(self) -> None:
+        self._is_planned = bool(self._stage or self._context or any(end in self._constraints for end in ENDS))
 
     def _used(self, name: str) -> Any:
-        """A parameter as `forward` needs it: gathered, if the strategy stores it sharded."""
-        return self._placed(name, getattr(self, name))
+        """A parameter as `forward` needs it: gathered, if the plan stores it in slices."""
+        value = getattr(self, name)
+        return gathered(value, type(self).__name__) if getattr(value, "_sliced", None) else value
 
     def _splits(self, name: str, axis: int) -> bool:
         """Whether `_used` gives a parameter that is split along that axis."""
-        gathered = self._constraints[name][1] if name in self._constraints else ()
-        return any(dim not in gathered for dim in getattr(self, name).spec.splits[axis])
+        value = getattr(self, name)
+        return any(value.spec.mesh.axis_names[dim] not in value._sliced for dim in value.spec.splits[axis])
 
     @reprlib.recursive_repr()
     def __repr__(self) -> str:
@@ -305,7 +344,14 @@ def _is_held(slot: Slot) -> bool:
     return slot.tensor._node is None or slot.module._saves.get(slot.key, False)
 
 
-def runs_plainly(layer: Any, kind: Any) -> bool:
-    """Whether calling `layer` is just `kind.forward`, so that its parent may fuse that work with a neighbour's."""
+def runs_plainly(layer: Any, kind: Any, placing: str = "") -> bool:
+    """Whether calling `layer` is just `kind.forward`, so that its parent may fuse that work with a neighbour's.
+
+    The parent takes care of the point that `placing` names.
+    """
     is_inherited = getattr(getattr(layer, "forward", None), "__func__", None) is kind.forward
-    return is_inherited and type(layer).__call__ is Module.__call__ and not layer._hooks
+    if not is_inherited or type(layer).__call__ is not Module.__call__ or layer._hooks:
+        return False
+    return not layer._is_planned or not (
+        layer._stage or layer._context or layer._constraints.keys() & {*ENDS} - {placing}
+    )

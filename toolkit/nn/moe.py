@@ -20,7 +20,7 @@ from toolkit.nn.routers import Choice, Router, TopK, checked_choice
 from toolkit.ops.matmul.op import contract
 from toolkit.ops.moe.assign.op import assign_op, kept_weights, spread_op
 from toolkit.ops.views.shapes import pad
-from toolkit.sharding import Replicate
+from toolkit.sharding import Replicate, Shard
 
 
 class Routing(NamedTuple):
@@ -57,6 +57,7 @@ class MoE(Module):
         a device's even share, and more rows than that raise an error.
     """
 
+    reshard_points = ("slots", "answers")
     _tensor_axes = (("gate_weight", 2), ("up_weight", 2), ("up_bias", 1), ("down_weight", 1))
     _expert_parameters = ("gate_weight", "up_weight", "up_bias", "down_weight", "down_bias")
     gate_weight: Tensor | None = None
@@ -103,17 +104,40 @@ class MoE(Module):
 
     def forward(self, x: Any, return_routing: bool = False) -> Any:
         """`x` is [..., width]. With `return_routing`, the result is a pair of the output and its `Routing`."""
-        x, width = self._placed("input", on_device_of(self.router, x)), self.router.shape[0]
+        x, width = on_device_of(self.router, x), self.router.shape[0]
         if x.shape[-1:] != (width,):
             raise ValueError(f"x: got shape {x.shape}, wanted a last axis of width = {width}")
         weights = {name: self._used(name) for name in self._expert_parameters}
         uses_dispatch = self.choose is None and self.capacity_factor is not None
-        tokens = x.reshape(-1, width)
+        traded = self._by_sequences(x)
+        tokens = traded.reshape(-1, width)
         y, routing = (self._dispatch if uses_dispatch else self._route)(tokens, weights, return_routing)
-        y = self._placed("output", y.reshape(x.shape))
+        y = self._placed("output", self._as_before(y.reshape(x.shape), x, traded))
         if self.shared is not None:  # by way of `tokens`, where the two partial gradients meet before they are reduced
-            y = y + self.shared(tokens.reshape(x.shape))
+            y = y + self.shared(tokens.reshape(x.shape) if traded is x else x)
         return (y, routing) if return_routing else y
+
+    def _by_sequences(self, x: Tensor) -> Tensor:
+        """A split of the length becomes one of the batch, if that comes out even: a row of tokens cannot keep it."""
+        if x.ndim != 3 or not x.spec.splits[1] or self.capacity_factor is not None or len(x) == 1:
+            return x
+        mesh, weight = x.spec.mesh, self.up_weight
+        busy = {
+            name
+            for name, each in zip(weight.spec.mesh.axis_names, weight.placements, strict=True)
+            if each != Replicate()
+        }
+        dims = [dim for dim in x.spec.splits[1] if mesh.axis_names[dim] not in busy - set(weight._sliced)]
+        if not dims or len(x) % math.prod(mesh.shape[dim] for dim in (*x.spec.splits[0], *dims)):
+            return x
+        target = functools.reduce(lambda spec, dim: spec.placed(dim, Shard(0)), dims, x.spec)
+        return move(x, target, "MoE", "each device routes whole sequences")
+
+    @staticmethod
+    def _as_before(y: Tensor, x: Tensor, traded: Tensor) -> Tensor:
+        dims = [dim for dim in x.spec.splits[1] if dim not in traded.spec.splits[1]]
+        target = functools.reduce(lambda spec, dim: spec.placed(dim, Shard(1)), dims, y.spec)
+        return move(y, target, "MoE", "the output is placed like the input")
 
     def _dispatch(self, tokens: Tensor, weights: dict[str, Any], wants_routing: bool) -> tuple[Tensor, Routing | None]:
         """`moe_gate_dispatch` chooses and copies in one op."""

@@ -7,7 +7,8 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from toolkit.core.creation import tensor
+from toolkit.core.backward import settle
+from toolkit.core.creation import shard, tensor
 from toolkit.core.recording import recorder
 from toolkit.core.tape import no_grad, setting
 from toolkit.core.tensor import Tensor
@@ -100,6 +101,7 @@ class Optimizer:
 
         A sparse gradient updates only its own rows: the others get no momentum and no decay in that step.
         """
+        settle(self.parameters)
         grads = [None if each._is_frozen else each.grad for each in self.parameters]
         self._check_in_use(grads)
         # Dense gradients that need no reshard share one op call with the others of their group and placements.
@@ -112,6 +114,8 @@ class Optimizer:
             if state is None or not state.keys() >= names[group]:
                 with no_grad(), setting(recorder, None):  # it outlives any trace
                     state = self._state[index] = self._new_state(parameter, group) | (state or {})
+            if spec.mesh.stage_axis is not None and any(each.mesh not in (None, spec.mesh) for each in state.values()):
+                state = self._state[index] = _on_stage_of(parameter, state)
             is_ready = isinstance(grad, Tensor) and grad.spec.key == spec.key
             kind = (parameter.dtype, spec.mesh, spec.placements) if is_ready else index
             batches.setdefault((group, kind), []).append((parameter, grad, state))
@@ -197,6 +201,16 @@ class Optimizer:
             return dict(stored)
         moved = {f"{listed[int(at)]}.{key}" if dot else at: stored[name] for name, (at, dot, key) in parts.items()}
         return moved | {f"{index}.frozen": [1] for index in range(len(self.parameters)) if index not in listed}
+
+
+def _on_stage_of(parameter: Tensor, state: State) -> State:
+    """An interleaved `Pipeline` moves parameters between stages, and their state follows."""
+    mesh = parameter.spec.mesh
+    with no_grad(), setting(recorder, None):
+        return {
+            name: value if value.mesh in (None, mesh) else shard(value, mesh, parameter.placements)
+            for name, value in state.items()
+        }
 
 
 def _mark(grad: Any) -> tuple[int, int] | None:

@@ -9,12 +9,13 @@ import numpy as np
 
 from toolkit import ops
 from toolkit.core.arguments import check_integer, check_number, check_shape
+from toolkit.core.tape import setting
 from toolkit.core.tensor import Tensor
 from toolkit.nn.initial import Initializer, check_sizes
 from toolkit.nn.language_model import LanguageModel, choose_tokens, evaluation_of, is_bare_head, prompt_of
 from toolkit.nn.layers import Embedding, LayerNorm, Linear
 from toolkit.nn.mlp import MLP
-from toolkit.nn.module import Module, on_device_of, runs_plainly
+from toolkit.nn.module import Module, on_device_of, runs_plainly, zigzag
 from toolkit.nn.moe import MoE, Routing
 from toolkit.nn.stream import Stream, through_blocks
 from toolkit.ops.attention.op import packed_attention
@@ -76,7 +77,7 @@ class SelfAttention(Module):
         self.out_bias = make.constant(width)
 
     def forward(self, x: Tensor, cache: dict[Any, Any] | None = None) -> Tensor:
-        qkv = contract(self._placed("input", x), self._used("qkv_weight"), self._used("qkv_bias"))
+        qkv = contract(x, self._used("qkv_weight"), self._used("qkv_bias"))
         rate = self.dropout if self.training else 0.0
         if cache is None:
             mixed = packed_attention(qkv, causal=True, dropout_rate=rate)
@@ -86,7 +87,7 @@ class SelfAttention(Module):
                 k, v = (ops.concatenate(pair, axis=1) for pair in zip(cache[self], (k, v), strict=True))
             cache[self] = (k, v)
             mixed = ops.attention(q, k, v, causal="last", dropout_rate=rate)
-        return self._placed("output", contract(mixed, self._used("out_weight"), self._used("out_bias"), inner_axes=2))
+        return contract(mixed, self._used("out_weight"), self._used("out_bias"), inner_axes=2)
 
 
 class FeedForward(MLP):
@@ -148,45 +149,53 @@ class Transformer(LanguageModel):
 
         A list passed as `routings` receives each MoE layer's `Routing`.
         """
-        return self._logits(*self._hidden_states(ids, cache, routings))
+        return self._logits(self._hidden_states(ids, cache, routings))
 
     def _hidden_states(
-        self, ids: Any, cache: dict[Any, Any] | None, routings: list[Routing] | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """What the logits are made from, and the token table if it has been gathered for that too."""
+        self, ids: Any, cache: dict[Any, Any] | None, routings: list[Routing] | None, order: np.ndarray | None = None
+    ) -> Tensor:
+        """With an `order`, the tokens have been permuted by it."""
         ids = on_device_of(self.positions, ids)
         check_shape("ids", ids, "batch", "length")
         start = cache.get("length", 0) if cache else 0
         stop = start + ids.shape[1]
         if stop > self.config.context:
             raise ValueError(f"ids: got {stop} positions, wanted at most context = {self.config.context}")
-        ids, table = self._placed("ids", ids), None
-        if self.head or self.tokens._hooks:
-            rows = self.tokens(ids)
-        else:  # a sharded table is gathered once, though it is used twice
-            table = self.tokens._used("weight")
-            rows = ops.embedding(ids, table, self.tokens.padding_idx, self.tokens.sparse)
+        rows = self.tokens(self._placed("ids", ids))
         positions = self._used("positions")
-        x = self._placed("embedded", rows) + (positions if ids.shape[1] == len(positions) else positions[start:stop])
+        if order is not None:
+            positions = ops.embedding(order, positions)
+        elif ids.shape[1] != len(positions):
+            positions = positions[start:stop]
+        x = self._placed("embedded", rows) + positions
         stream = Stream(x, None, self.config.dropout if self.training else 0.0)
         x = through_blocks(stream, self.blocks, Block, self.config.recompute, self.norm, cache, routings)
         if cache is not None:
             cache["length"] = stop
-        return self._placed("final", x), table
+        return self._placed("final", x)
 
-    def _logits(self, x: Tensor, table: Tensor | None) -> Tensor:
-        if self.head:
-            return self.head(x)
-        return ops.matmul(x, self.tokens._used("weight") if table is None else table, transpose_b=True)
+    def _logits(self, x: Tensor) -> Tensor:
+        return self.head(x) if self.head else ops.matmul(x, self.tokens._used("weight"), transpose_b=True)
 
     def loss(self, ids: Any, labels: Any, routings: list[Routing] | None = None) -> Tensor:
         """The mean cross-entropy; in training, plus the weighted mean of the MoE layers' auxiliary losses."""
         found: list[Routing] = []
         output = self.head or self.tokens
         is_plain = runs_plainly(self, Transformer) and (self.head is None or is_bare_head(self.head))
-        if is_plain and needs_padding(output.weight) and not output._splits("weight", 0):
-            x, table = self._hidden_states(ids, None, found)
-            loss = padded_cross_entropy(x, output._used("weight") if table is None else table, labels)
+        ids, labels = on_device_of(self.positions, ids), on_device_of(self.positions, labels)
+        is_by_token = is_plain and not self.config.experts and not (self.training and self.config.dropout)
+        order = (
+            self._ring_order(ids.shape[1], _KINDS)
+            if is_by_token and ids.ndim == 2 and ids.shape == labels.shape
+            else None
+        )
+        if order is not None:
+            with setting(zigzag, True):
+                loss = ops.cross_entropy(
+                    self._logits(self._hidden_states(ids[:, order], None, None, order)), labels[:, order]
+                )
+        elif is_plain and needs_padding(output.weight) and not output._splits("weight", 0):
+            loss = padded_cross_entropy(self._hidden_states(ids, None, found), output._used("weight"), labels)
         else:
             loss = ops.cross_entropy(self(ids, routings=found), labels)
         if routings is not None:
@@ -215,3 +224,6 @@ class Transformer(LanguageModel):
                 fresh = choose_tokens(self(fresh, cache)[:, -1].numpy(), temperature, generator)
                 tokens = np.concatenate([tokens, fresh], axis=1)
         return tokens
+
+
+_KINDS = (Transformer, Block, SelfAttention, FeedForward, Embedding, LayerNorm, Linear)

@@ -24,6 +24,7 @@ from toolkit.ops.views import shapes
 
 functions.apply = apply.apply
 functions.backward = backward.backward
+functions.settle = backward.settle
 
 functions.gather = reshard.gather
 functions.reshard = reshard.reshard

@@ -1,24 +1,25 @@
-"""Parallel strategies: where a model's parameters go, and which reshards its forward pass asks for.
+"""`parallelize`: where a model's parameters go, and which reshards its forward pass asks for.
 
-Rules merge what they are given; the explicit reshards here decide the conflicts that a merge could settle either way.
+Rules merge what they are given; a plan's explicit reshards decide the conflicts that a merge could settle either way.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
-from toolkit.core.creation import shard
-from toolkit.core.tensor import Tensor
-from toolkit.nn.language_model import LanguageModel
-from toolkit.nn.layers import Embedding
 from toolkit.nn.module import Module
-from toolkit.nn.moe import MoE
-from toolkit.sharding import Mesh, Replicate, Shard
+from toolkit.parallel import styles
+from toolkit.parallel.layout import Layout
+from toolkit.parallel.presets import as_axes, preset
+from toolkit.parallel.stages import Stage, Stages
+from toolkit.parallel.styles import Place, Style
+from toolkit.sharding import Mesh, Shard
 from toolkit.sharding.placements import Placement
 
 Model = TypeVar("Model", bound=Module)
-Choice = dict[int, Placement]
+Plan = Mapping[str, Any]
+_LAST = (styles.FullyShard, Stages, Stage)  # these work on what the others have decided, in this order
 
 
 def parallelize(
@@ -31,11 +32,20 @@ def parallelize(
     expert: str | None = None,
     vocabulary: str | None = None,
     sharded_parameters: str | None = None,
+    plan: Plan | Sequence[Plan] | None = None,
+    context: str | None = None,
+    pipeline: str | None = None,
+    context_method: str = "ring",
 ) -> Model:
-    """Spread a model over a mesh, in place. Each strategy names the mesh axis that it uses; make the optimizer after.
+    """Spread a model over a mesh, in place. Each keyword names the mesh axis that it uses; make the optimizer after.
 
+    What the model already has on that mesh stays, unless this call decides it anew.
+
+    plan
+        Maps paths of layers, tensors and reshard points to styles of `tk.parallel`, or to plain placements. It may be a
+        list of plans. The other keywords are presets of plans, and come before these.
     data
-        Splits the batch of a `Transformer` or a `models.Decoder`. For another model, shard its input yourself.
+        Splits the batch: a language model's ids, or another model's first argument if that is on no mesh.
     tensor
         Splits attention heads and hidden units, as Megatron does.
     sequence
@@ -46,103 +56,64 @@ def parallelize(
     vocabulary
         Splits the rows of embedding tables, and so the logits.
     sharded_parameters
-        Splits the batch, and stores each parameter and its optimizer state in slices that are gathered for use.
-        Backward keeps the gathered copies, unless the layer is recomputed.
+        Splits the batch, and stores each parameter and its optimizer state in slices that are gathered for each use.
+    context
+        Splits the sequence everywhere. Attention then goes by the `context_method`, "ring" or "ulysses".
+    pipeline
+        Cuts the model's list of layers into stages. `tk.parallel.Pipeline` runs microbatches through them.
     """
     if not isinstance(model, Module) or not isinstance(mesh, Mesh):
         raise TypeError(f"parallelize: got {type(model).__name__} and {mesh!r}, wanted a tk.nn.Module and a tk.Mesh")
-    layout = _Layout(
-        mesh, [data] if isinstance(data, str) else data, tensor, sequence, expert, vocabulary, sharded_parameters
-    )
-    layers = [module for _, module in model.named_modules()]
-    _check_layers("tensor", tensor, "attention, feed-forward or MoE", (each._tensor_axes for each in layers))
-    _check_layers("expert", expert, "MoE", (isinstance(each, MoE) for each in layers))
-    _check_layers("vocabulary", vocabulary, "Embedding", (isinstance(each, Embedding) for each in layers))
-    for module in layers:
-        module._constraints = {}
-        layout.split_parameters(module)
-        layout.constrain_activations(module)
-    for slot in model._slots():
-        layout.store_in_slices(slot.module, slot.key, slot.tensor)
-    return model._replace_tensors(lambda value: shard(value, mesh, layout.placements(value)))
+    if mesh.stage_axis is not None:
+        raise ValueError(f"mesh: got the stage {mesh}, wanted a whole mesh; pipeline= or Stages makes the stages")
+    layout = Layout(model, mesh)
+    named = {"tensor": tensor, "expert": expert, "vocabulary": vocabulary, "sharded_parameters": sharded_parameters}
+    axes: dict[str, Any] = {
+        name: None if axis is None else layout.axis(axis)
+        for name, axis in {**named, "context": context, "pipeline": pipeline}.items()
+    }
+    batch = [layout.axis(axis) for axis in as_axes(data)]
+    first = preset(model, data=batch, sequence=sequence, context_method=context_method, **axes)
+    was_batch = {
+        axis for each in model._constraints.values() for axis, old in each.placements.items() if old == Shard(0)
+    }
+    layout.clear([*batch, *filter(None, [axes["context"], axes["pipeline"]]), *was_batch & {axes["tensor"]}])
+    plans = [first, *([] if plan is None else plan if isinstance(plan, list | tuple) else [plan])]
+    entries = [list(_entries(each, mesh)) for each in plans]
+    for _, style in (entry for each in entries for entry in each):
+        if isinstance(style, styles.Sequence):
+            layout.sequence_axes[layout.axis(style.axis)] = style.dim
+    if sequence:
+        layout.sequence_axes[axes["tensor"]] = 1
+    for each in entries:
+        layout.begin_plan()
+        _apply(layout, [entry for entry in each if not isinstance(entry[1], _LAST)])
+    for kind in _LAST:
+        _apply(layout, [entry for each in entries for entry in each if isinstance(entry[1], kind)])
+    layout.commit()
+    return model
 
 
-def _check_layers(argument: str, axis: str | None, kinds: str, can_be_split: Iterable[object]) -> None:
-    """A strategy that splits nothing would only repeat the work on every device."""
-    if axis is not None and not any(can_be_split):
-        raise ValueError(f"{argument}: got {axis!r}, but the model has no {kinds} layer to split")
+def _entries(plan: Any, mesh: Mesh) -> Iterator[tuple[str, Style]]:
+    if not isinstance(plan, Mapping):
+        raise TypeError(f"plan: got {type(plan).__name__}, wanted a dict from paths to styles, or a list of them")
+    for pattern, value in plan.items():
+        items = list(value) if isinstance(value, list | tuple) else [value]
+        if items and all(isinstance(each, Placement) for each in items):
+            if len(items) != mesh.ndim:
+                raise ValueError(f"plan[{pattern!r}]: got {value}, wanted one placement for each axis of {mesh}")
+            items = [dict(zip(mesh.axis_names, items, strict=True))]
+        for item in items or [None]:
+            if not isinstance(item, Style | Mapping):
+                wanted = "a style such as tk.parallel.Colwise('tp'), placements, or a list of styles"
+                raise TypeError(f"plan[{pattern!r}]: got {value!r}, wanted {wanted}")
+            yield pattern, item if isinstance(item, Style) else Place(item)
 
 
-class _Layout:
-    def __init__(
-        self,
-        mesh: Mesh,
-        data: Sequence[str],
-        tensor: str | None,
-        sequence: bool,
-        expert: str | None,
-        vocabulary: str | None,
-        sharded_parameters: str | None,
-    ) -> None:
-        def dims(*names: str | None) -> list[int]:
-            return sorted({mesh.dim(name) for name in names if name is not None})
-
-        self.mesh, self.sequence = mesh, sequence
-        self.tensor, self.expert, self.vocabulary = dims(tensor), dims(expert), dims(vocabulary)
-        self.storage, self.batch = dims(sharded_parameters), dims(*data, expert, sharded_parameters)
-        if set(self.tensor) & set(self.batch):
-            raise ValueError(f"tensor: got {tensor!r}, wanted a mesh axis that does not also split the batch")
-        if not isinstance(sequence, bool):
-            raise TypeError(f"sequence: got {sequence!r}, wanted True or False; it uses the mesh axis of `tensor`")
-        if sequence and not self.tensor:
-            raise ValueError("sequence: got True without `tensor`, whose mesh axis it shares")
-        self.splits: dict[int, Choice] = {}
-        self.sliced: set[int] = set()
-
-    def placements(self, value: Tensor) -> list[Placement]:
-        return [self.splits.get(id(value), {}).get(dim, Replicate()) for dim in range(self.mesh.ndim)]
-
-    def _split(self, value: Tensor | None, dims: Sequence[int], axis: int) -> None:
-        if value is not None:
-            self.splits.setdefault(id(value), {}).update(dict.fromkeys(dims, Shard(axis)))
-
-    def split_parameters(self, module: Module) -> None:
-        state = module.state_dict() if module._tensor_axes else {}
-        for name, axis in module._tensor_axes:
-            self._split(state.get(name), self.tensor, axis)
-        if isinstance(module, MoE):
-            for name in module._expert_parameters:
-                self._split(getattr(module, name), self.expert, 0)
-        table = module if isinstance(module, Embedding) else module.head if isinstance(module, LanguageModel) else None
-        self._split(table.weight if table else None, self.vocabulary, 0)
-
-    def store_in_slices(self, module: Module, name: str, value: Tensor) -> None:
-        taken = self.splits.get(id(value), {})
-        free = [axis for axis in range(value.ndim) if Shard(axis) not in taken.values()] or range(value.ndim)
-        if self.storage and self.storage[0] not in taken and value._is_parameter and value.ndim:
-            self._split(value, self.storage, max(free, key=lambda axis: value.shape[axis]))
-            self.sliced.add(id(value))
-        if id(value) in self.sliced:
-            self._constrain(module, name, self.storage, Replicate(), "a sharded parameter is gathered for use")
-
-    def constrain_activations(self, module: Module) -> None:
-        if isinstance(module, LanguageModel):
-            self._constrain(module, "ids", self.batch, Shard(0), "the batch is split")
-            stream: Choice = {**dict.fromkeys(self.vocabulary, Replicate()), **dict.fromkeys(self.batch, Shard(0))}
-            stream.update(dict.fromkeys(self.tensor if self.sequence else (), Shard(1)))
-            reason = "each id's row comes from the device that holds it" if self.vocabulary else "the sequence is split"
-            module._constrain("embedded", self.mesh, stream, reason)
-        if self.sequence:
-            entries, exits = (["input"], ["output"]) if module._tensor_axes else ([], [])
-            entries += ["final"] * isinstance(module, LanguageModel)
-            for point in entries:
-                self._constrain(module, point, self.tensor, Replicate(), "the layer needs the whole sequence")
-            for point in exits:
-                self._constrain(module, point, self.tensor, Shard(1), "the sequence is split between layers")
-        if isinstance(module, MoE):
-            self._constrain(module, "slots", self.expert, Shard(0), "tokens go to their experts")
-            self._constrain(module, "answers", self.expert, Shard(1), "tokens return from their experts")
-
-    def _constrain(self, module: Module, point: str, dims: Sequence[int], placement: Placement, reason: str) -> None:
-        if dims:
-            module._constrain(point, self.mesh, dict.fromkeys(dims, placement), reason)
+def _apply(layout: Layout, entries: list[tuple[str, Style]]) -> None:
+    for pattern, style in entries:
+        for target in layout.paths.matching(pattern):
+            try:
+                style._apply(layout, target)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"plan[{pattern!r}]: {error}") from None

@@ -10,6 +10,7 @@ from typing import Any
 
 from toolkit.core.arguments import check_integer
 from toolkit.core.creation import host_values, tensor
+from toolkit.core.local_sums import syncing
 from toolkit.core.recording import recorder, replay_log
 from toolkit.core.tape import grad_enabled, record, retaining
 from toolkit.core.tensor import Tensor
@@ -103,7 +104,7 @@ class StaticFunction(Wrapper):
     ) -> tuple[Trace, list[Any], list[Tensor]]:
         """The trace, the tensors and arrays among the arguments, and the gradients that the function reads."""
         layout, data = _arguments(args, kwargs)
-        key = (grad_enabled.get(), layout, *map(_kind, data))
+        key = (grad_enabled.get(), syncing.get(), layout, *map(_kind, data))
         with self._lock:
             for index, (known, trace) in enumerate(self._traces):
                 fits = known == key and trace.aliases == _aliases(data, trace.guard, are_examples)

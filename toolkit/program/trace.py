@@ -9,8 +9,10 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from toolkit.core.backward import placed_like
-from toolkit.core.tape import Node, edge_of, grad_enabled, no_grad, phase, propagate, setting
+from toolkit.core.gradient_sums import sum_of
+from toolkit.core.local_sums import has_local_sums, syncing
+from toolkit.core.reducer import Reducer, placing
+from toolkit.core.tape import Node, edge_of, first_uses, grad_enabled, no_grad, phase, propagate, setting
 from toolkit.core.tensor import Tensor
 from toolkit.devices import get_device
 from toolkit.display import Displayable
@@ -18,6 +20,7 @@ from toolkit.dtypes import float32
 from toolkit.program.guards import Guard
 from toolkit.program.object_state import slot_values
 from toolkit.program.observer import Observer
+from toolkit.program.prefetch import prefetched
 from toolkit.program.program import Program, Step, Value, present
 from toolkit.program.recorder import Recorder, Symbol, TraceError
 from toolkit.program.scope import ScopePool
@@ -94,7 +97,7 @@ class Trace(Displayable):
         if any(wanted and each.retains_grad for wanted, each in zip(self.differentiable, self._results, strict=True)):
             raise TraceError(f"{name} calls retain_grad on a result whose backward runs outside it; call it there")
         self.forward = Program(
-            f"{name} forward", tuple(recorder.inputs), tuple(recorder.captured), tuple(recorder.steps), outputs
+            f"{name} forward", tuple(recorder.inputs), tuple(recorder.captured), prefetched(recorder.steps), outputs
         )
         self._reshards = recorder.reshards
         self.backward: Program | None = None
@@ -138,13 +141,17 @@ class Trace(Displayable):
 
         Tracing each case keeps the result, and the collectives, those of the eager call.
         """
+        is_meshed = any(spec and spec.mesh.ndim for spec in grad_specs)
+        places = not is_meshed or (syncing.get() and (self.backward is None or not has_local_sums(self.parameters)))
         with self._tracing:
-            if (key := (grad_specs, unrounded)) not in self._backwards:
+            if (key := (grad_specs, unrounded, places)) not in self._backwards:
                 with self._recorder.active(), self._observing(), no_grad(), setting(phase, "backward"):
                     self._backwards[key] = self._trace_backward(*key)
             return self._backwards[key]
 
-    def _trace_backward(self, grad_specs: tuple[Spec | None, ...], unrounded: tuple[int, ...]) -> Backward:
+    def _trace_backward(
+        self, grad_specs: tuple[Spec | None, ...], unrounded: tuple[int, ...], places: bool
+    ) -> Backward:
         recorder = self._recorder
         recorder.steps, recorder.inputs = [], []
         recorder.reshards = {source: dict(copies) for source, copies in self._reshards.items()}
@@ -155,11 +162,18 @@ class Trace(Displayable):
                 kind = dataclasses.replace(value, spec=spec, dtype=float32 if index in unrounded else value.dtype)
                 roots.append(self._results[index])
                 grads.append(recorder.stand_in(f"{name}.grad", kind, get_device(value.device)))
-        reached = dict(propagate(roots, grads, retain_graph=True, ends=recorder.outside_nodes))
+        uses = first_uses(roots, recorder.outside_nodes)
+        reducer, reached, sources = Reducer(uses), {}, set(self._sources)
+
+        def on_leaf(leaf: Tensor, terms: list[Any]) -> None:
+            if leaf in sources and places:
+                reducer.add(leaf, placing(leaf, terms))
+            elif leaf in sources:
+                reached[leaf] = sum_of(terms)
+
+        reached |= propagate(roots, grads, True, recorder.outside_nodes, False, on_leaf, uses)
+        reached |= reducer.finish()
         found = [reached.pop(edge_of(source), None) for source in self._sources]
-        for index in reversed(range(len(found))):
-            if found[index] is not None and self._sources[index]._node is None:
-                found[index] = placed_like(self._sources[index], found[index])
         results: list[Tensor] = []
         layout = flatten(found, results)
         outputs = tuple(map(recorder.value_of, results))
@@ -168,7 +182,13 @@ class Trace(Displayable):
         parameters = tuple(value for value in read if value in recorder.captured)
         restored = tuple(value for value in read if value not in recorder.captured)
         program = Program(
-            f"{self.name} backward", tuple(recorder.inputs), parameters, tuple(recorder.steps), outputs, (), restored
+            f"{self.name} backward",
+            tuple(recorder.inputs),
+            parameters,
+            prefetched(recorder.steps),
+            outputs,
+            (),
+            restored,
         )
         known = set(self.forward.parameters)
         return Backward(

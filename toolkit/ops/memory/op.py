@@ -17,6 +17,7 @@ from toolkit.core.tape import grad_enabled, no_grad
 from toolkit.core.tensor import Tensor
 from toolkit.devices.arrays import Array
 from toolkit.devices.base import Device
+from toolkit.dtypes import compute_dtype, float32
 from toolkit.ops.memory import rules
 from toolkit.sharding import Spec
 
@@ -25,6 +26,12 @@ def _infer_write(target: TensorType, source: TensorType) -> tuple[()]:
     check_shape("source", source, *target.shape)
     check_dtype("source", source, target.dtype)
     return ()
+
+
+def _infer_sum(target: TensorType, source: TensorType) -> tuple[()]:
+    """A 16-bit array may meet a float32 one."""
+    is_mixed = compute_dtype(target.dtype) == compute_dtype(source.dtype) and float32 in (target.dtype, source.dtype)
+    return _infer_write(target, source._replace(dtype=target.dtype) if is_mixed else source)
 
 
 def _clone(ctx: Context, x: Array, out: Array) -> None:
@@ -55,7 +62,7 @@ _WRITES: dict[str, Any] = {
 }
 clone = device_op("clone", _clone, inputs=("x",), rule=rules.clone, backward=lambda call, grad: grad)
 assign_op = device_op("assign", _assign, **_WRITES)
-accumulate = device_op("accumulate", _accumulate, flops=None, **_WRITES)
+accumulate = device_op("accumulate", _accumulate, flops=None, **{**_WRITES, "infer": _infer_sum})
 
 
 def full(spec: Spec, value: float, dtype: np.dtype, device: Device) -> Tensor:

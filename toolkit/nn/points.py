@@ -1,0 +1,38 @@
+"""Reshard points: the places in a layer's `forward` at which a plan may move a value."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from toolkit.core.reshard import move_once, onto
+from toolkit.core.tensor import Tensor
+from toolkit.sharding import Mesh, Shard
+from toolkit.sharding.mesh import common_mesh
+from toolkit.sharding.placements import Placement
+
+ENDS = ("input", "output")
+"""The points that every layer has: its first argument, and its result or the first of its results."""
+
+
+class Constraint(NamedTuple):
+    mesh: Mesh
+    placements: Mapping[str, Placement]
+    """By mesh axis; the value stays as it is on the others."""
+    reason: str
+    is_default: bool = False
+    """Whether it leaves alone a value that the user has put on a mesh."""
+
+
+def constrained(value: Any, constraint: Constraint, layer: str) -> Any:
+    mesh, wanted, reason, is_default = constraint
+    if not isinstance(value, Tensor) or (is_default and (value.mesh or not value.ndim)):
+        return value
+    for placement in wanted.values():
+        if isinstance(placement, Shard) and not -value.ndim <= placement.axis < value.ndim:
+            raise ValueError(f"{layer}: the plan asks for {placement} ({reason}), but got shape {value.shape}")
+    value = onto(value, common_mesh([mesh, value.mesh or mesh]) or mesh, layer, reason)
+    target = value.spec
+    for axis, placement in wanted.items():
+        target = target.placed(target.mesh.dim(axis), placement)
+    return value if target == value.spec else move_once(value, target, layer, reason)

@@ -1,0 +1,210 @@
+"""`Pipeline`: forward and backward for a batch, in microbatches, through a model's stages."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from toolkit import ops
+from toolkit.core.arguments import check_integer
+from toolkit.core.backward import add_to_grads
+from toolkit.core.creation import as_tensors, tensor
+from toolkit.core.local_sums import with_terms
+from toolkit.core.recording import recorder, replay_log
+from toolkit.core.reshard import gather
+from toolkit.core.tape import no_grad, phase, setting
+from toolkit.core.tensor import Tensor, clock
+from toolkit.dtypes import float64
+from toolkit.nn.module import Module
+from toolkit.parallel import schedules
+from toolkit.parallel.microbatch import Results, one_microbatch
+from toolkit.parallel.pipeline_run import Unrolled
+from toolkit.parallel.schedules import Schedule
+from toolkit.parallel.stages import restage
+from toolkit.program.static import StaticFunction, trace_once
+from toolkit.program.trace import Trace
+from toolkit.program.trees import AnyArray, flatten, unflatten
+from toolkit.program.wrapper import unwrapped
+
+NO_LABEL = -100
+
+
+class Pipeline:
+    """``step(ids, labels)`` returns the batch's mean loss, and adds its gradients to `.grad`.
+
+    The arguments are cut along their first axis. One microbatch is traced, as by `to_static`. A model with no stages
+    simply accumulates its gradients.
+
+    schedule
+        "gpipe", "1f1b", "interleaved", "zero_bubble", or a `Schedule`. If that has another number of `chunks` on each
+        stage than the model, the layers are dealt out anew, in place.
+    loss
+        ``loss(output, labels)``, a mean. By default the model's own `loss` method, or else cross-entropy.
+    reduce_each
+        Whether gradients are reduced after each microbatch, and not once: more bytes, but a sharded parameter's
+        gradient is never held whole.
+    """
+
+    _untraced = ("_static", "_unrolled")
+
+    def __init__(
+        self,
+        model: Module,
+        microbatches: int,
+        schedule: str | Schedule = "1f1b",
+        *,
+        loss: Callable[..., Tensor] | None = None,
+        chunks: int | None = None,
+        reduce_each: bool = False,
+    ) -> None:
+        if not isinstance(unwrapped(model), Module):
+            raise TypeError(f"model: got {type(model).__name__}, wanted a tk.nn.Module")
+        if loss is not None and not callable(loss):
+            raise TypeError(f"loss: got {loss!r}, wanted a function of the model's output and the labels")
+        self.model, microbatches = model, check_integer("microbatches", microbatches, least=1)
+        stages, own_chunks = stages_of(model)
+        if not isinstance(schedule, Schedule):
+            keeps_chunks = schedule == "interleaved" and (own_chunks > 1 or not model._stages)
+            schedule = schedules.schedule(
+                schedule, stages, microbatches, own_chunks if chunks is None and keeps_chunks else chunks
+            )
+        if (schedule.microbatches, schedule.chunks) != (microbatches, chunks or schedule.chunks):
+            raise ValueError(
+                f"schedule: it has {schedule.microbatches} microbatches and {schedule.chunks} chunks a stage, "
+                f"wanted {microbatches} and {chunks or schedule.chunks}"
+            )
+        self.schedule = schedule
+        self._fit_model()
+        self._function = functools.partial(one_microbatch, model, loss, bool(reduce_each))
+        self._static = StaticFunction(self._function)
+        self._static.name = "Pipeline"
+        self._unrolled: weakref.WeakKeyDictionary[Trace, Unrolled] = weakref.WeakKeyDictionary()
+
+    @property
+    def microbatches(self) -> int:
+        return self.schedule.microbatches
+
+    def _fit_model(self) -> None:
+        (stages, chunks), schedule = stages_of(self.model), self.schedule
+        if stages != len(schedule.stages) or (schedule.chunks > 1 and not self.model._stages):
+            raise ValueError(
+                f"schedule: it is for {len(schedule.stages)} stages of {schedule.chunks} chunks, and the model has "
+                f"{stages}; tk.parallelize(model, mesh, pipeline='pp') makes them, and comes first"
+            )
+        if chunks != schedule.chunks:
+            if tracing := recorder.get():
+                tracing.refuse("deals a model's layers out anew", "Make this Pipeline last, or call it once outside")
+            restage(unwrapped(self.model), schedule.chunks)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        if replay_log.get():
+            raise RuntimeError("Pipeline: it runs backward itself, so put recompute on the layers inside it")
+        self._fit_model()
+        layout, given = self._arguments(args, kwargs)
+        with no_grad():
+            batches = self._cut(given, args)
+        trace, unrolled = self._prepare(layout, batches[0])
+        started, outputs = next(clock), unrolled.run(trace.parameters, batches)
+        first: Results = trace.deliver(outputs[0], batches[0])
+        has_own = first.sparse or any(each is not None for each in first.inputs)
+        results = [first, *(trace.deliver(each, []) for each in outputs[1:] if has_own)]
+        with no_grad(), setting(phase, "backward"):
+            gradients = dict(zip(first.owners.dense, first.dense, strict=True))
+            for leaf in [leaf for leaf, terms in gradients.items() if isinstance(terms, list)]:
+                leaf.grad = with_terms(leaf._held_grad(), gradients.pop(leaf))
+            for index, leaf in enumerate(first.owners.sparse):
+                gradients[leaf] = functools.reduce(operator.add, (each.sparse[index] for each in results))
+            add_to_grads(gradients, started)
+            of_inputs: list[tuple[Tensor, list[Any]]] = [
+                (arg, [each.inputs[at] for each in results])
+                for at, arg in enumerate(args)
+                if first.inputs[at] is not None
+            ]
+            joined = [
+                (arg, ops.concatenate(parts) if parts[0].shape != arg.shape else sum(parts[1:], parts[0]))
+                for arg, parts in of_inputs
+            ]
+        for position, (arg, grad) in enumerate(joined, 1):
+            arg.backward(grad, retain_graph=position < len(joined))
+        return first.loss
+
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Tensor]]:
+        arrays: list[Any] = []
+        layout = flatten((args, kwargs), arrays, AnyArray)
+        given = (
+            as_tensors(*[slot.tensor for slot in self.model._slots()[:1]], *arrays)[-len(arrays) :] if arrays else []
+        )
+        if not given or not given[0].ndim:
+            raise TypeError("Pipeline: wanted arrays or tensors whose first axis is the batch, such as ids and labels")
+        if not len(given[0]) or len(given[0]) % self.microbatches:
+            raise ValueError(
+                f"Pipeline: got a batch of {len(given[0])}, wanted a multiple of microbatches = {self.microbatches}"
+            )
+        if any(each.requires_grad and not any(each is arg for arg in args) for each in given):
+            raise ValueError("Pipeline: only a positional argument can get a gradient; detach the others")
+        return layout, given
+
+    def _cut(self, given: list[Tensor], args: tuple[Any, ...]) -> list[list[Tensor]]:
+        """For each microbatch, its share of the loss and its rows. What is not as long as the batch goes whole."""
+        count, rows = self.microbatches, len(given[0]) // self.microbatches
+
+        def part(whole: Tensor, index: int) -> Tensor:
+            if count == 1 or whole.shape[:1] != given[0].shape[:1]:
+                return whole.detach().requires_grad_(whole.requires_grad)
+            own = whole[index * rows : (index + 1) * rows]
+            return (
+                (own.reshard(whole.spec.reduced().placements) if whole.mesh else own)
+                .detach()
+                .requires_grad_(whole.requires_grad)
+            )
+
+        labels = as_tensors(given[0], args[-1])[1] if len(args) > 1 and isinstance(args[-1], AnyArray) else None
+        if (
+            count > 1
+            and labels is not None
+            and labels.dtype.kind == "i"
+            and labels.size
+            and labels.shape[:1] == given[0].shape[:1]
+        ):
+            counted = (
+                (gather(labels, "Pipeline", "labels are counted") != NO_LABEL).astype(float64).reshape(count, -1).sum(1)
+            )
+            shares = counted / counted.sum().clamp(1)
+        else:
+            shares = tensor(np.full(count, 1 / count), device=given[0].device)
+        return [[shares[index], *(part(each, index) for each in given)] for index in range(count)]
+
+    def _prepare(self, layout: Any, batch: list[Tensor], is_reused: bool = True) -> tuple[Trace, Unrolled]:
+        """The trace of a microbatch, whose share comes first, and its steps for each turn."""
+        (args, kwargs), outer = unflatten(layout, iter(batch[1:])), recorder.get()
+        if outer is None and is_reused:
+            trace = self._static.trace(batch[0], *args, **kwargs)
+        else:  # an enclosing trace watches the Python for itself
+            with setting(recorder, None):
+                trace = trace_once(self._function, batch[0], *args, **kwargs)
+            for owner, name in trace._recorder.settings_read if outer else ():
+                outer.read_setting(owner, name)  # type: ignore[union-attr]
+            for source in trace.guard.unwatched if outer else ():
+                outer.cannot_watch(source)  # type: ignore[union-attr]
+        if trace.grads_read or trace.grads_written:
+            raise RuntimeError("Pipeline: the model or the loss touches a `.grad`; do that outside")
+        if trace not in self._unrolled:
+            self._unrolled[trace] = Unrolled(trace.forward, self.schedule)
+        return trace, self._unrolled[trace]
+
+    def __repr__(self) -> str:
+        return f"Pipeline of {type(unwrapped(self.model)).__name__}, {self.schedule!r}"
+
+
+def stages_of(model: Module) -> tuple[int, int]:
+    """The number of stages, and of chunks on each."""
+    entries = [layer._stage for _, layer in model.named_modules() if layer._stage is not None]
+    if not entries:
+        return 1, 1
+    stages = entries[0].whole.shape[entries[0].dim(entries[0].stage_axis or "")]
+    return stages, (1 + max(each.chunk for each in entries)) // stages
