@@ -2,11 +2,12 @@
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import toolkit as tk
-from toolkit.core import registry
+from toolkit.core import registry, variants
 from toolkit.devices import device_problem
 
 ROOT = Path(__file__).parents[1]
@@ -25,7 +26,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "ops", dict(registry.ops))
     script = tmp_path / "examples.py"
     script.write_text(code, "utf-8")
-    exec(compile(code, script, "exec"), {"__name__": "examples"})
+    tk.tuning.variants()  # ours are declared for good
+    with mock.patch.dict(variants.families):
+        exec(compile(code, script, "exec"), {"__name__": "examples"})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -34,7 +37,10 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.parametrize("package", ["", "ops", "nn", "models", "sharding", "emulator", "program", "tuning", "viz"])
+@pytest.mark.parametrize(
+    "package",
+    ["", "ops", "nn", "models", "parallel", "collectives", "sharding", "emulator", "program", "tuning", "viz"],
+)
 def test_every_public_name_is_in_the_api_page(package):
     prose = EXAMPLE.sub("", (ROOT / "docs" / "api.md").read_text("utf-8"))
     named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", prose))))

@@ -54,6 +54,7 @@ with _interrupts.deferred():
     from toolkit.planner.compare import compare_plans
     from toolkit.planner.hardware import Hardware
     from toolkit.planner.pricing import price
+    from toolkit.planner.training import price_training
     from toolkit.program.recompute import recompute
     from toolkit.program.static import to_static
     from toolkit.pytorch import to_torch
@@ -131,6 +132,7 @@ __all__ = [
     "parallel",
     "parallelize",
     "price",
+    "price_training",
     "program",
     "rand",
     "rand_like",

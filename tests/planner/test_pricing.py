@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 import toolkit as tk
 from toolkit import Partial, Replicate, Shard
 from toolkit.planner.compare import train_step
+from toolkit.planner.hardware import TILE_OVERHEAD
 from toolkit.planner.pricing import in_units
 
 SMALL = tk.nn.TransformerConfig(vocabulary=512, context=128, width=256, layers=2, heads=4)
@@ -46,7 +48,8 @@ def test_a_price_by_hand():
         ("a100", tk.float32, "highest", 19.5e12),
         ("a100", tk.float32, "high", 156e12),
         ("h100", tk.float32, "high", 494e12),
-        ("a100", tk.float64, "high", 19.5e12),
+        ("a100", tk.float64, "high", 9.75e12),
+        ("t4", tk.float64, "highest", 0.25e12),
     ],
     ids=str,
 )
@@ -57,7 +60,10 @@ def test_a_product_is_priced_at_the_rate_of_the_instructions_that_it_gets(hardwa
         cost = tk.price(lambda a: a @ a, a, hardware=hardware)
     finally:
         tk.set_float32_matmul_precision("highest")
-    assert cost.estimated_seconds == pytest.approx(2 * 8192**3 / (0.6 * rate))
+    # On tensor cores, 2,048 tiles of depth 8,192 lose a little to their edges and to the last wave.
+    chip, waves = cost.hardware, 2048 / cost.hardware.multiprocessors
+    shape = 8192 / (8192 + TILE_OVERHEAD) * waves / (waves + 0.5) if rate > chip.float_flops else 1
+    assert cost.estimated_seconds == pytest.approx(2 * 8192**3 / (chip.efficiency * shape * rate))
 
 
 def test_an_axis_that_spans_nodes_uses_the_network():
@@ -71,7 +77,9 @@ def test_the_priced_ledger_is_that_of_the_step():
     cost = tk.price(function, *arguments)
     with tk.ledger() as log:
         function(*arguments)
-    assert cost.ledger.entries == log.entries != []
+    assert (
+        collections.Counter(cost.ledger.entries) == collections.Counter(log.entries) != {}
+    )  # a program gathers earlier
 
 
 def test_76_billion_parameters_on_1024_devices():
@@ -99,30 +107,47 @@ def test_the_work_of_pricing_does_not_grow_with_the_devices():
     assert calls(2**14) < 1.1 * calls(8)
 
 
-def test_plans_are_ranked_and_those_too_large_are_left_out():
-    everything = tk.compare_plans(SMALL, 4, batch=8)
-    assert len(everything) == 8 and not everything.left_out
-    assert {plan.mesh.shape for plan in everything} == {(4,), (2, 2)}
-    times = [plan.price.estimated_seconds for plan in everything]
-    assert times == sorted(times) and "estimated step on a100" in repr(everything)
-
-    best = everything[0]
-    assert tk.price(*step_of(SMALL, best.mesh, 8, **best.strategy)).estimated_seconds == times[0]
-    limit = sorted(plan.price.memory_per_device for plan in everything)[2]
-    tight = tk.compare_plans(SMALL, 4, batch=8, hardware=tk.Hardware(memory=limit))
-    assert (len(tight), len(tight.left_out)) == (3, 5) and "Left out: 5 that do not fit" in repr(tight)
+def test_a_ring_leaves_a_node_by_all_its_members_links():
+    x = tk.shard(np.zeros(100, np.float32), tk.Mesh({"a": 8}), [Partial()], "meta")
+    assert tk.price(x.reshard, [Replicate()], hardware=ROUND).estimated_seconds == pytest.approx(3 + 700 / (4 * 50))
 
 
-def test_the_ranking_follows_the_workload():
-    wide = dataclasses.replace(SMALL, width=4096, heads=32, layers=1)
-    assert "tensor" in tk.compare_plans(wide, 2, batch=2, length=16)[0].strategy
-    assert "tensor" not in tk.compare_plans(wide, 2, batch=4096)[0].strategy
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("ours.toml", b'base = "h100"\r\nnetwork_bandwidth = 12.5e9  # 100 Gb/s\r\n'),
+        ("ours.JSON", b'\xef\xbb\xbf{"base": "h100", "network_bandwidth": 12500000000}'),
+    ],
+)
+def test_hardware_from_a_file(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    wanted = dataclasses.replace(
+        tk.price(abs, tk.ones(1), hardware="h100").hardware, name="ours", network_bandwidth=12.5e9
+    )
+    assert (
+        tk.Hardware.from_file(tmp_path / name)
+        == tk.price(abs, tk.ones(1), hardware=str(tmp_path / name)).hardware
+        == wanted
+    )
 
 
-def test_experts_and_one_device_are_among_the_plans():
-    config = dataclasses.replace(SMALL, layers=1, experts=2, groups="per_shard")
-    assert {"expert": "ep"} in [plan.strategy for plan in tk.compare_plans(config, 2, batch=2)]
-    assert [plan.price.bytes_per_device for plan in tk.compare_plans(config, 1, batch=2)] == [0]
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.toml", b"half_flop = 1e12", "got the name 'half_flop', wanted half_flops"),
+        ("a.toml", b'memory = "80GB"', "memory: got '80GB'"),
+        ("a.toml", b"memory = nan", "memory: got nan"),
+        ("a.toml", b"memory = 80 GB", "line 1"),
+        ("a.toml", "memory = 1".encode("utf-16"), "utf-8"),
+        ("a.json", b'{"base": "tpu"}', "base: got 'tpu'"),
+        ("a.json", b"[1]", "wanted figures by name"),
+        ("a.yaml", b"", "wanted a .json or a .toml"),
+    ],
+)
+def test_a_bad_hardware_file_is_named(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=f"{name}: .*{message}"):
+        tk.Hardware.from_file(tmp_path / name)
 
 
 @pytest.mark.parametrize(

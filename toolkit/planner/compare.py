@@ -1,124 +1,132 @@
-"""`compare_plans`: prices one training step under each way of using some devices."""
+"""`compare_plans`: searches the ways of using some devices for one training step."""
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from toolkit.comm.ledger import table
 from toolkit.core.arguments import check_integer
-from toolkit.core.tensor import Tensor
-from toolkit.devices import get_device
-from toolkit.dtypes import bfloat16, int32
+from toolkit.dtypes import bfloat16
+from toolkit.models.config import DecoderConfig
+from toolkit.models.decoder import Decoder
+from toolkit.nn.module import Module
 from toolkit.nn.optimizers import AdamW
 from toolkit.nn.transformer import Transformer, TransformerConfig
-from toolkit.parallel.strategy import parallelize
-from toolkit.planner.hardware import Hardware, as_hardware
-from toolkit.planner.pricing import Price, in_units, price
-from toolkit.sharding import Mesh
-from toolkit.sharding.spec import replicated
+from toolkit.planner.candidates import Candidate, Space, mixtures
+from toolkit.planner.hardware import Chip, as_hardware
+from toolkit.planner.ranking import Plan, Ranking
+from toolkit.planner.screening import Screen
+from toolkit.planner.training import price_pipeline
+from toolkit.planner.twins import twin_of, workload_of
+from toolkit.program.wrapper import unwrapped
 
-Strategy = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Use it as ``tk.parallelize(model, plan.mesh, **plan.strategy)``."""
-
-    mesh: Mesh
-    strategy: Strategy
-    price: Price
-
-    def _row(self) -> tuple[str, ...]:
-        axes = zip(self.mesh.axis_names, self.mesh.shape, strict=True)
-        return (
-            ",".join(f"{name}={size}" for name, size in axes),
-            " + ".join(self.strategy),
-            in_units(self.price.memory_per_device, "B"),
-            in_units(self.price.bytes_per_device, "B"),
-            in_units(self.price.estimated_seconds, "s"),
-        )
-
-
-class Ranking(list[Plan]):
-    """The plans that fit in memory, by estimated time. `left_out` has the others, the smallest first."""
-
-    def __init__(self, plans: Iterable[Plan], hardware: Hardware) -> None:
-        by_time = sorted(plans, key=lambda plan: plan.price.estimated_seconds)
-        super().__init__(plan for plan in by_time if plan.price.fits)
-        too_large = (plan for plan in by_time if not plan.price.fits)
-        self.left_out = sorted(too_large, key=lambda plan: plan.price.memory_per_device)
-        self.hardware = hardware
-
-    def __repr__(self) -> str:
-        header = ("mesh", "strategy", "memory/device", "sent/device", f"estimated step on {self.hardware.name}")
-        lines = [table([header, *(plan._row() for plan in self)], "<<>>>")] if self else []
-        if self.left_out:
-            mesh, strategy, memory, *_ = self.left_out[0]._row()
-            lines.append(
-                f"Left out: {len(self.left_out)} that do not fit in {in_units(self.hardware.memory, 'B')}. "
-                f"The smallest of them, {mesh} with {strategy}, needs {memory}."
-            )
-        return "\n".join(lines)
+LAYERS_TO_TRACE = 600
+"""Over all the plans that are priced, which bounds the search's time."""
+FEWEST_PRICED, MOST_PRICED = 6, 24
 
 
 def compare_plans(
-    config: TransformerConfig,
+    config: TransformerConfig | DecoderConfig | Module,
     devices: int,
     *,
     batch: int,
     length: int | None = None,
-    dtype: Any = bfloat16,
-    hardware: Hardware | str = "a100",
+    dtype: Any = None,
+    hardware: Chip = "a100",
+    plan: Any = None,
+    inputs: Sequence[Any] | None = None,
+    loss: Callable[..., Any] | None = None,
+    priced: int | None = None,
 ) -> Ranking:
-    """Rank mesh shapes and strategies for one AdamW step on `batch` sequences, by default as long as the context.
+    """Rank plans for one AdamW step on `batch` sequences, by default as long as the context.
 
-    It tries the meshes whose axes divide the batch, the heads and the experts.
+    `config` is a model, which is not changed, or the config of one, which is then in `dtype` or bfloat16. The search is
+    over the sizes of pipeline, data, expert, context and tensor axes, sharded parameters, sequence parallelism,
+    microbatches under 1F1B, and recomputation unless the model already has it. A quick guess picks the `priced` most
+    promising, half of them without sharded parameters. `plan` is what the axis "tp" does to a model of your own; by
+    default, pairs of `Linear`s are split. `inputs` and `loss` are as in `price_training`.
     """
-    if not isinstance(config, TransformerConfig):
-        raise TypeError(
-            f"config: got {type(config).__name__}, wanted a tk.nn.TransformerConfig; for other models, use tk.price"
-        )
-    chip, devices = as_hardware(hardware), check_integer("devices", devices, least=1)
-    tokens = config.context if length is None else check_integer("length", length, 1, config.context)
-    ids = Tensor(replicated((check_integer("batch", batch, least=1), tokens)), int32, get_device("meta"), [])
-
-    def priced(mesh: Mesh, strategy: Strategy) -> Plan:
-        model = parallelize(Transformer(config, dtype, "meta"), mesh, **strategy)
-        return Plan(mesh, strategy, price(train_step, model, AdamW(model.parameters()), ids, ids, hardware=chip))
-
-    plans = list(itertools.starmap(priced, _candidates(config, devices, batch)))
-    if not plans:
+    chip, devices, batch = (
+        as_hardware(hardware),
+        check_integer("devices", devices, least=1),
+        check_integer("batch", batch, least=1),
+    )
+    model = _model_of(config, dtype)
+    if length is not None and getattr(getattr(model, "config", None), "positions", "learned") == "learned":
+        check_integer("length", length, 1, getattr(getattr(model, "config", None), "context", length))
+    workload = workload_of(model, length, inputs, loss)
+    screen = Screen(model, workload, chip, batch)
+    space = Space(model, plan, (*workload.kinds[0][0], 1)[0], screen.has_attention)
+    guesses = {each: screen.guess(each, space.layers) for each in space.candidates(devices, batch)}
+    if not guesses:
+        heads = f"a divisor of heads = {space.heads}" if space.heads else "any size"
         raise ValueError(
-            f"devices: got {devices}, wanted a divisor of batch = {batch} times a divisor of heads = {config.heads}"
+            f"devices: got {devices}, wanted a divisor of batch = {batch} times {heads}, "
+            f"times up to {space.layers} stages"
         )
-    return Ranking(plans, chip)
+    own_groups = {layer.groups for layer in mixtures(model) if layer.capacity_factor is not None} - {"per_shard"}
+
+    def priced_plan(chosen: Candidate, keeps_groups: bool = False) -> Plan:
+        shards = chosen.dp * chosen.ep
+        groups = None if keeps_groups or not any(int(each) % shards for each in own_groups) else shards
+        unpriced: Any = None
+        draft = Plan(
+            chosen.mesh,
+            space.strategy(chosen),
+            unpriced,
+            chosen.microbatches,
+            chosen.recompute,
+            chosen.reduce_each,
+            groups,
+        )
+        step = draft.apply(twin_of(model, keeps_plan=False), workload.loss)
+        return dataclasses.replace(draft, price=price_pipeline(step, workload, batch, chip))
+
+    budget = (
+        min(max(LAYERS_TO_TRACE // space.layers, FEWEST_PRICED), MOST_PRICED)
+        if priced is None
+        else check_integer("priced", priced, least=1)
+    )
+    order = sorted(guesses, key=lambda each: (max(guesses[each].memory, chip.memory), guesses[each].seconds))
+    found: dict[Candidate, Plan] = {}
+    for first in itertools.islice(_varied(order), budget):
+        found[first] = priced_plan(first)
+        if not found[first].price.fits:  # the guess was too low, so try the same mesh with less
+            limit = guesses[first].memory * chip.memory / found[first].price.memory_per_device
+            smaller = (each for each in order if each[:7] == first[:7] and guesses[each].memory <= limit)
+            found.update((each, priced_plan(each)) for each in itertools.islice(smaller, 1))
+    best = min(found, key=lambda each: (not found[each].price.fits, found[each].price.estimated_seconds))
+    as_it_is = [priced_plan(best, keeps_groups=True)] if found[best].groups else []
+    return Ranking([*found.values(), *as_it_is], chip, len(guesses))
+
+
+def _model_of(given: Any, dtype: Any) -> Module:
+    if isinstance(given, TransformerConfig | DecoderConfig):
+        kind: Any = Transformer if isinstance(given, TransformerConfig) else Decoder
+        return kind(given, bfloat16 if dtype is None else dtype, "meta")
+    if not isinstance(unwrapped(given), Module):
+        raise TypeError(
+            f"config: got {type(given).__name__}, wanted a tk.nn.Module, a TransformerConfig or a DecoderConfig"
+        )
+    twin = twin_of(unwrapped(given), keeps_plan=False)
+    return twin if dtype is None else twin.to(dtype=dtype)
+
+
+def _varied(order: Sequence[Candidate]) -> Iterator[Candidate]:
+    """The best of each mesh and strategy: with and without sharded parameters in turn, and new meshes first."""
+    sides = []
+    for is_sharded in False, True:
+        firsts: dict[tuple[Any, ...], Candidate] = {}
+        for size in 5, 7:
+            for each in (each for each in order if each.is_sharded == is_sharded):
+                firsts.setdefault(each[:size], each)
+        sides.append(dict.fromkeys(firsts.values()))
+    return filter(None, itertools.chain(*itertools.zip_longest(*sides)))
 
 
 def train_step(model: Transformer, optimizer: AdamW, ids: Any, labels: Any) -> None:
     model.loss(ids, labels).backward()
     optimizer.step()
     optimizer.zero_grad()
-
-
-def _candidates(config: TransformerConfig, devices: int, batch: int) -> Iterator[tuple[Mesh, Strategy]]:
-    """The axes that communicate most come last, where ranks share a node."""
-    for tensor, expert in itertools.product(_divisors(config.heads), _divisors(config.experts or 1)):
-        data, remainder = divmod(devices, tensor * expert)
-        if remainder or batch % (data * expert):
-            continue
-        axes = {name: size for name, size in {"dp": data, "ep": expert, "tp": tensor}.items() if size > 1} or {"dp": 1}
-        megatron = {"tensor": "tp", "vocabulary": "tp"}
-        choices: dict[str, list[Strategy]] = {
-            "dp": [{"data": "dp"}, {"sharded_parameters": "dp"}][: min(data, 2)],
-            "ep": [{"expert": "ep"}],
-            "tp": [megatron, {**megatron, "sequence": True}],
-        }
-        for parts in itertools.product(*map(choices.__getitem__, axes)):
-            yield Mesh(axes), {name: axis for part in parts for name, axis in part.items()}
-
-
-def _divisors(number: int) -> list[int]:
-    return [each for each in range(1, number + 1) if number % each == 0]

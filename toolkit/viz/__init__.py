@@ -17,6 +17,7 @@ from toolkit.viz.reshards import reshard
 from toolkit.viz.rules import rule
 from toolkit.viz.style import device_color
 from toolkit.viz.tensors import tensor
+from toolkit.viz.timelines import timeline
 from toolkit.viz.training import loss_curve
 from toolkit.viz.transfers import traffic
 from toolkit.viz.warps import accesses
@@ -45,5 +46,6 @@ __all__ = [
     "rule",
     "source",
     "tensor",
+    "timeline",
     "traffic",
 ]

@@ -45,7 +45,7 @@ def holdings(tensors: Module | Mapping[str, Tensor], *, ax: Axes | None = None) 
     Rows whose names differ only in a number, such as ``blocks.0`` and ``blocks.1``, are folded if placed alike.
     """
     named = _named(tensors)
-    mesh = next((value.mesh for value in named.values() if value.mesh), ONE_DEVICE)
+    mesh = next((value.mesh.whole for value in named.values() if value.mesh), ONE_DEVICE)
     specs = {name: _on_mesh(name, value, mesh) for name, value in named.items()}
     rows = _folded(specs)
     ranks = elided(mesh.size, MAX_DEVICES, kept=7)
@@ -79,7 +79,11 @@ def holdings(tensors: Module | Mapping[str, Tensor], *, ax: Axes | None = None) 
         )
 
     whole = sum(value.size * value.dtype.itemsize for value in named.values())
-    first = sum(math.prod(specs[name].region(0)[1]) * value.dtype.itemsize for name, value in named.items())
+    first = sum(
+        math.prod(specs[name].region(0)[1]) * value.dtype.itemsize
+        for name, value in named.items()
+        if _holds(specs[name], 0)
+    )
     summary = f"{mesh_name(mesh)}: device 0 holds {byte_size(first)} of {byte_size(whole)}"
     return canvas.finish("Which device holds what", summary)
 
@@ -95,7 +99,7 @@ def _named(tensors: Any) -> dict[str, Tensor]:
 
 
 def _on_mesh(name: str, value: Tensor, mesh: Mesh) -> Spec:
-    if value.mesh not in (None, mesh):
+    if value.mesh and value.mesh.whole != mesh:
         raise ValueError(f"tensors: got {name} on {value.mesh} and others on {mesh}, wanted one mesh")
     return value.spec if value.mesh else replicated(value.shape, mesh)
 
@@ -123,9 +127,17 @@ def _heading(canvas: Canvas, cell: Box, rank: int | None) -> None:
             break
 
 
+def _holds(spec: Spec, rank: int) -> bool:
+    """False of a device on another pipeline stage."""
+    return spec.mesh.stage_axis is None or spec.mesh.whole.members[rank] in spec.mesh.members
+
+
 def _slice(canvas: Canvas, cell: Box, spec: Spec, rank: int, is_copy: bool) -> None:
     """The cell is the whole tensor. Its last split axis runs across, and any earlier ones run down, nested."""
-    offsets, sizes = spec.region(rank)
+    if not _holds(spec, rank):
+        canvas.box(cell, edge=LINE)
+        return
+    offsets, sizes = spec.region(spec.mesh.nearest(spec.mesh.whole, rank))
     split = [axis for axis in range(spec.ndim) if spec.splits[axis] and spec.shape[axis]]
     held = cell
     for axis in split:

@@ -83,9 +83,9 @@ def traffic(source: Any, axis: str | int | None = None, *, ax: Axes | None = Non
         summary = f"{amounts.sum() - amounts.trace():,.0f} change device and {amounts.trace():,.0f} stay (the diagonal)"
     else:
         entries = _entries(source, axis)
-        mesh = entries[0].source.mesh
+        mesh = entries[0].source.mesh.whole
         ranks = shown_ranks(mesh, mesh.dim(entries[0].mesh_axis))
-        amounts, write = np.sum([_bytes(entry, ranks) for entry in entries], axis=0), byte_size
+        amounts, write = np.sum([_bytes_on_whole_mesh(entry, ranks) for entry in entries], axis=0), byte_size
         title = "Bytes between devices"
         summary = f"{counted(len(entries), 'collective')}, {byte_size(sum(e.total_bytes for e in entries))} in all"
     canvas, count = Canvas(ax), len(ranks)
@@ -102,13 +102,26 @@ def _entries(source: Any, axis: str | int | None) -> list[Entry]:
     entries = source.entries if isinstance(source, Ledger) else source if isinstance(source, list | tuple) else [source]
     if not all(isinstance(entry, Entry) for entry in entries):
         raise TypeError(f"source: got {type(source).__name__}, wanted a ledger, some of its entries, or a routing")
-    meshes = {entry.source.mesh for entry in entries}
+    meshes = {entry.source.mesh.whole for entry in entries}
     if len(meshes) == 1 and axis is not None:
         mesh = meshes.copy().pop()
         entries = [entry for entry in entries if mesh.dim(entry.mesh_axis) == mesh.dim(axis)]
     if len(meshes) != 1 or not entries:
         raise ValueError(f"source: got {len(entries)} collectives on {len(meshes)} meshes, wanted some, on one mesh")
     return list(entries)
+
+
+def _bytes_on_whole_mesh(entry: Entry, ranks: Sequence[int]) -> np.ndarray:
+    mesh, sent = entry.source.mesh, np.zeros((len(ranks), len(ranks)))
+    if entry.route is not None:
+        for place, sender in enumerate(ranks):
+            for peer, _, shape in entry.route.outgoing(sender):
+                if peer in ranks and peer != sender:
+                    sent[place, ranks.index(peer)] += math.prod(shape)
+        return sent * (entry.total_bytes / max(entry.route.elements_sent, 1))
+    places = [place for place, rank in enumerate(ranks) if mesh.whole.members[rank] in mesh.members]
+    sent[np.ix_(places, places)] = _bytes(entry, [mesh.nearest(mesh.whole, ranks[place]) for place in places])
+    return sent
 
 
 def _bytes(entry: Entry, ranks: Sequence[int]) -> np.ndarray:
