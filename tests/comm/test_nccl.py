@@ -182,6 +182,7 @@ SENDS_DIFFER = """
 os.environ["TOOLKIT_COMM_CHECK"] = "1"
 onto(tk.shard(np.ones(3 + rank), mesh.stage("a", 0), [tk.Replicate()], "cuda"), mesh.stage("a", 1), "", "")
 """
+COUNTS_DIFFER = "tk.shard(np.ones(3 + rank), mesh, [tk.Partial()], 'cuda').numpy()"  # the stand-in's own rule
 LOST_PEER = "x.item(); fake_nccl.Communicator.async_error = 6 * rank; import time; time.sleep(60)"
 slow = pytest.mark.slow
 
@@ -195,9 +196,10 @@ slow = pytest.mark.slow
         pytest.param(2, BAD_ID, "ids: got 77", marks=slow),
         pytest.param(2, "rank and sys.modules.update({'nccl.core': None})", "[nccl]', or", marks=slow),
         pytest.param(2, SENDS_DIFFER, "disagree on the next send", marks=slow),
+        pytest.param(2, COUNTS_DIFFER, "calls ('allreduce', ", marks=slow),
         pytest.param(2, LOST_PEER, "NCCL failed: remote process exited", marks=slow),
     ],
-    ids=["an exit", "a shared GPU", "a bad id", "a broken install", "sends that differ", "an error in NCCL"],
+    ids=["an exit", "a shared GPU", "a bad id", "a broken install", "other sends", "other counts", "an NCCL error"],
 )
 def test_a_job_ends_after(gpus, script, shown):
     status, output = run_ranks(2, "-c", SCRIPT.format(gpus=gpus, script=script))

@@ -10,7 +10,9 @@ from tests.comm.wire import ledger_held_to_the_wire
 from toolkit import Partial, Replicate, Shard
 from toolkit.comm import buckets
 from toolkit.comm.job import job
+from toolkit.core.exchange import exchange_rows
 from toolkit.core.reshard import follow, onto
+from toolkit.sharding.exchange import Exchange
 from toolkit.sharding.routes import Leg, Route, permutation
 
 VALUES = np.arange(1, 16, dtype=np.float32).reshape(5, 3)
@@ -112,6 +114,20 @@ def test_a_bucket_gives_the_bits_of_one_process(dtype, old, new):
             np.testing.assert_allclose(found.numpy(), wanted, rtol=0, atol=1e-6, strict=True)
         else:
             np.testing.assert_array_equal(found.numpy(), wanted, strict=True)
+
+
+def test_only_the_routed_rows_travel():
+    def exchanged(mesh):
+        rows = tk.shard(np.arange(1, 17, dtype=np.float32).reshape(2, 4, 2), mesh, [Replicate(), Shard(0)], "cpu")
+        counts = tk.shard(np.int32([[1, 3], [4, 0]]), mesh, [Replicate()] * 2, "cpu")
+        return exchange_rows(rows, counts, Exchange(1, rows.spec, rows_at_experts=5), is_return=False, op="test")
+
+    mesh = mesh_of_four(pp=2, ep=2)
+    with ledger_held_to_the_wire(mesh) as log:
+        moved = exchanged(mesh)
+    assert [entry.total_bytes for entry in log.entries] == [2 * (3 + 4) * 8]
+    for each in (moved, exchanged(mesh.stage("pp", 1))):
+        assert each.numpy()[0, :, :, 0].tolist() == [[1, 9, 11, 13, 15], [3, 5, 7, 0, 0]]
 
 
 @under_mpi
