@@ -1,4 +1,3 @@
-import collections
 import dataclasses
 import sys
 
@@ -77,9 +76,7 @@ def test_the_priced_ledger_is_that_of_the_step():
     cost = tk.price(function, *arguments)
     with tk.ledger() as log:
         function(*arguments)
-    assert (
-        collections.Counter(cost.ledger.entries) == collections.Counter(log.entries) != {}
-    )  # a program gathers earlier
+    assert cost.ledger.entries == log.entries != []
 
 
 def test_76_billion_parameters_on_1024_devices():

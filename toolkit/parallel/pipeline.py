@@ -179,18 +179,18 @@ class Pipeline:
             shares = tensor(np.full(count, 1 / count), device=given[0].device)
         return [[shares[index], *(part(each, index) for each in given)] for index in range(count)]
 
-    def _prepare(self, layout: Any, batch: list[Tensor], is_reused: bool = True) -> tuple[Trace, Unrolled]:
+    def _prepare(self, layout: Any, batch: list[Tensor]) -> tuple[Trace, Unrolled]:
         """The trace of a microbatch, whose share comes first, and its steps for each turn."""
         (args, kwargs), outer = unflatten(layout, iter(batch[1:])), recorder.get()
-        if outer is None and is_reused:
+        if outer is None:
             trace = self._static.trace(batch[0], *args, **kwargs)
         else:  # an enclosing trace watches the Python for itself
             with setting(recorder, None):
                 trace = trace_once(self._function, batch[0], *args, **kwargs)
-            for owner, name in trace._recorder.settings_read if outer else ():
-                outer.read_setting(owner, name)  # type: ignore[union-attr]
-            for source in trace.guard.unwatched if outer else ():
-                outer.cannot_watch(source)  # type: ignore[union-attr]
+            for owner, name in trace._recorder.settings_read:
+                outer.read_setting(owner, name)
+            for source in trace.guard.unwatched:
+                outer.cannot_watch(source)
         if trace.grads_read or trace.grads_written:
             raise RuntimeError("Pipeline: the model or the loss touches a `.grad`; do that outside")
         if trace not in self._unrolled:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from toolkit.planner.hardware import Chip, Hardware, as_hardware
 from toolkit.planner.memory import Holdings, bytes_of, on_stage
 from toolkit.planner.streams import IDLE, Streams
 from toolkit.planner.timeline import COMPUTE, Part, Timeline
+from toolkit.program.prefetch import prefetched
 from toolkit.program.program import Program, Step
 from toolkit.program.static import trace_once
 
@@ -92,6 +94,7 @@ def price(function: Callable[..., Any], *args: Any, hardware: Chip = "a100", **k
     program = trace_once(function, *args, **kwargs).forward
     log, stages = Ledger(), _count_stages(program)
     log.entries += [entry_for(*step.transfer) for step in program.collectives]
+    program = overlapped(program)
     streams = Streams(chip, stages).play(program.steps)
     seconds, busiest = streams.finish(), max(range(stages), key=lambda stage: streams.spent[stage][COMPUTE])
     own = [[span for span in streams.spans if span.stage == stage] for stage in range(stages)]
@@ -109,6 +112,11 @@ def price(function: Callable[..., Any], *args: Any, hardware: Chip = "a100", **k
         dict(streams.spent[busiest]),
         notes_on(program.steps),
     )
+
+
+def overlapped(program: Program) -> Program:
+    """As it would run on NCCL."""
+    return dataclasses.replace(program, steps=prefetched(program.steps))
 
 
 def _count_stages(program: Program) -> int:

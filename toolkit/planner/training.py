@@ -22,13 +22,12 @@ from toolkit.parallel.schedules import Action, Schedule, Turn
 from toolkit.parallel.sections import Section, chunk_of
 from toolkit.planner.hardware import Chip, Hardware, as_hardware
 from toolkit.planner.memory import Holdings, Usage, bytes_of, on_stage
-from toolkit.planner.pricing import Price, notes_on
+from toolkit.planner.pricing import Price, notes_on, overlapped
 from toolkit.planner.streams import IDLE, Streams
 from toolkit.planner.timeline import COMPUTE, Part, Timeline
 from toolkit.planner.twins import Workload, shaped, twin_of, workload_of
 from toolkit.program.program import Program, Step, present
 from toolkit.program.static import trace_once
-from toolkit.program.trees import flatten
 from toolkit.program.wrapper import unwrapped
 from toolkit.sharding.spec import replicated
 
@@ -68,9 +67,8 @@ def price_pipeline(step: Pipeline, workload: Workload, batch: int, hardware: Har
         raise ValueError(f"batch: got {batch}, wanted a multiple of microbatches = {step.microbatches}")
     examples = workload.batch(batch // step.microbatches)
     with setting(grad_enabled, True):
-        _, unrolled = step._prepare(
-            flatten((tuple(examples), {}), []), [shaped(replicated(()), float64), *examples], False
-        )
+        trace = trace_once(step._function, shaped(replicated(()), float64), *examples)
+    unrolled = Unrolled(overlapped(trace.forward), step.schedule)
     return _TrainingStep(unrolled, step.model, hardware).price()
 
 

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from toolkit.comm import communicator
 from toolkit.core.sliced import GATHERED_FOR_USE, GATHERS_AHEAD
+from toolkit.devices import get_device
 from toolkit.program.program import Step, present
+
+
+def prefetched_if_useful(steps: Sequence[Step]) -> tuple[Step, ...]:
+    """Only where the back end overlaps: elsewhere it would cost memory, and change the ledger's order, for nothing."""
+    source = next((step.inputs[0] for step in steps if step.reason == GATHERED_FOR_USE), None)
+    overlaps = source is not None and communicator(source.spec.mesh.root).overlaps(get_device(source.device))
+    return prefetched(steps) if overlaps else tuple(steps)
 
 
 def prefetched(steps: Sequence[Step]) -> tuple[Step, ...]:
     """Each gather starts where the one a few before it stood, but after the last write to its parameter."""
-    if not any(step.reason == GATHERED_FOR_USE for step in steps):
-        return tuple(steps)
     gathers: dict[int, list[int]] = {}  # their positions, for each stage
     written: dict[str, int] = {}
     places: list[float] = []

@@ -20,7 +20,7 @@ from toolkit.dtypes import float32
 from toolkit.program.guards import Guard
 from toolkit.program.object_state import slot_values
 from toolkit.program.observer import Observer
-from toolkit.program.prefetch import prefetched
+from toolkit.program.prefetch import prefetched_if_useful
 from toolkit.program.program import Program, Step, Value, present
 from toolkit.program.recorder import Recorder, Symbol, TraceError
 from toolkit.program.scope import ScopePool
@@ -97,7 +97,11 @@ class Trace(Displayable):
         if any(wanted and each.retains_grad for wanted, each in zip(self.differentiable, self._results, strict=True)):
             raise TraceError(f"{name} calls retain_grad on a result whose backward runs outside it; call it there")
         self.forward = Program(
-            f"{name} forward", tuple(recorder.inputs), tuple(recorder.captured), prefetched(recorder.steps), outputs
+            f"{name} forward",
+            tuple(recorder.inputs),
+            tuple(recorder.captured),
+            prefetched_if_useful(recorder.steps),
+            outputs,
         )
         self._reshards = recorder.reshards
         self.backward: Program | None = None
@@ -185,7 +189,7 @@ class Trace(Displayable):
             f"{self.name} backward",
             tuple(recorder.inputs),
             parameters,
-            prefetched(recorder.steps),
+            prefetched_if_useful(recorder.steps),
             outputs,
             (),
             restored,
