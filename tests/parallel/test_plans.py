@@ -355,3 +355,14 @@ def test_dropless_experts_share_their_work_under_context_parallelism():
     assert not [
         each for each in log.entries if each.collective == "all_gather" and each.source.ndim == 3 and each.op != "grad"
     ]
+
+
+def test_a_point_takes_the_first_of_a_tuple_and_refuses_a_dict():
+    class Pair(tk.nn.Module):
+        def forward(self, x):
+            return x
+
+    layer, x = tk.parallelize(Pair(), GRID, plan={"output": {"dp": S(0)}}), tk.tensor(X, device="cpu")
+    assert [each.placements for each in layer((x, x))] == [[S(0), R], []]
+    with pytest.raises(TypeError, match="the plan places a dict"):
+        layer({"x": x})

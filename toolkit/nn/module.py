@@ -95,8 +95,6 @@ class Module:
             kwargs = {**kwargs, first: self._entered(kwargs[first])}
         with context_parallel(*self._context, is_zigzag=zigzag.get()) if self._context else contextlib.nullcontext():
             result = call_with_hooks(self, args, kwargs)
-        if type(result) is tuple and result:
-            return self._placed("output", result[0]), *result[1:]
         return self._placed("output", result)
 
     def _entered(self, value: Any) -> Any:

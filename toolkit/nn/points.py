@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from toolkit.core.reshard import move_once, onto
 from toolkit.core.tensor import Tensor
-from toolkit.sharding import Mesh, Shard
+from toolkit.sharding import Mesh, Replicate, Shard
 from toolkit.sharding.mesh import common_mesh
 from toolkit.sharding.placements import Placement
 
@@ -26,7 +26,16 @@ class Constraint(NamedTuple):
 
 def constrained(value: Any, constraint: Constraint, layer: str) -> Any:
     mesh, wanted, reason, is_default = constraint
-    if not isinstance(value, Tensor) or (is_default and (value.mesh or not value.ndim)):
+    if isinstance(value, tuple) and value and isinstance(value[0], Tensor):
+        return getattr(value, "_make", tuple)([constrained(value[0], constraint, layer), *value[1:]])
+    if not isinstance(value, Tensor):
+        # A list or a dict may be changed in place by the layer or its caller, so it cannot be rebuilt.
+        if value is None or is_default or all(each == Replicate() for each in wanted.values()):
+            return value
+        raise TypeError(
+            f"{layer}: the plan places a {type(value).__name__} ({reason}); wanted a tensor, or a tuple that starts with one"
+        )
+    if is_default and (value.mesh or not value.ndim):
         return value
     for placement in wanted.values():
         if isinstance(placement, Shard) and not -value.ndim <= placement.axis < value.ndim:

@@ -56,6 +56,8 @@ class Mesh(Displayable):
         self._key = (self.axis_names, self.shape, comm, *origin)
         self._hash = hash(self._key)
 
+    __iter__ = None  # `__getitem__` takes names, not positions
+
     def __getitem__(self, axes: str | Sequence[str]) -> Mesh:
         """The devices that differ from this process's only along these axes; in one process, from rank 0.
 
