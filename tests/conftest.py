@@ -1,5 +1,6 @@
 """The `device` fixture: one suite runs on `cpu`, on `emulator`, and on `cuda` where there is a GPU."""
 
+import gc
 import os
 
 import pytest
@@ -22,6 +23,14 @@ def _own_section(request):
     """Under MPI, a rank whose test has failed moves on: its next collective must not pair up with one of this test."""
     with section(request.node.nodeid):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _short_collections():
+    """Numba keeps millions of objects alive, which every later collection would walk through again."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=DEVICES)

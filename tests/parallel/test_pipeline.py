@@ -216,6 +216,56 @@ def test_activations_in_flight_follow_the_schedule():
     assert peak("1f1b", 4) == pytest.approx(4 + 3 + 2 + 1, abs=1.5)
 
 
+def masked_mean(out, y):
+    kept = y.ne(-100).astype(out.dtype)
+    return (out.sum(-1) ** 2 * kept).sum() / kept.sum().clamp(1)
+
+
+LOSSES = {
+    "another ignored label": (lambda out, y: tk.ops.cross_entropy(out, y.clamp(0) % 3, ignore_index=0), {}),
+    "shifted": (lambda out, y: tk.ops.cross_entropy(out[:, :-1], y[:, 1:]), {}),
+    "with a plain mean": (lambda out, y: tk.ops.cross_entropy(out, y) + (out * out).mean(), {}),
+    "summed": (lambda out, y: tk.ops.cross_entropy(out, y, reduction="sum"), {}),
+    "written out": (masked_mean, {}),
+    "weighted": (
+        lambda out, y: masked_mean(out[:, 2:], y[:, 2:]),
+        {"weight": lambda x, labels: labels[:, 2:].ne(-100).sum()},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_each_microbatch_counts_for_what_its_loss_divides_by(name):
+    (loss, options), model = LOSSES[name], seeded(lambda: decoder(layers=2))
+    (wanted := loss(model(IDS), tk.tensor(SOME_LABELS, device="cpu"))).backward()
+    other = staged(tk.Mesh({"pp": 2, "dp": 2}), data="dp")(seeded(lambda: decoder(layers=2)))
+    found = Pipeline(other, 4, loss=loss, **options)(IDS, labels=SOME_LABELS)
+    assert_same(results(other, found), results(model, wanted))
+
+
+class Awkward(Net):
+    """A layer that is used twice, a buffer that all stages read, a dict, and a loss that goes round the call."""
+
+    def __init__(self):
+        super().__init__(layers=3)
+        self.blocks.insert(2, self.blocks[0])
+        self.shift = tk.randn(6, **F64)
+
+    def loss(self, batch, mixing):
+        x = self.first(batch["x"])
+        for block in self.blocks:
+            x = block(x + self.shift) * mixing[0, 0]
+        return squared_error(self.last(x), batch["y"]) * mixing.mean()
+
+
+def test_an_awkward_model():
+    mixing, spread = np.linspace(0.5, 1, 64).reshape(8, 8), staged(tk.Mesh({"pp": 2, "dp": 2}), data="dp")
+    _, log = assert_equals_one_device(Awkward, spread, ({"x": X, "y": Y},), piped(whole=["mixing"]), mixing=mixing)
+    assert sent(log, "all_reduce", op="grad")
+    with pytest.raises(ValueError, match=r"argument 1 has 3 rows, and the batch 8; .* whole=\[1\]"):
+        piped()(Awkward(), {"x": X, "y": Y}, mixing[:3])
+
+
 class Backwards(Net):
     def __init__(self):
         self.blocks = Net().blocks
@@ -223,7 +273,7 @@ class Backwards(Net):
 
 
 def test_a_layer_on_the_wrong_stage_is_refused_and_can_be_moved():
-    with pytest.raises(ValueError, match=r"tk\.parallel\.Stage"):
+    with pytest.raises(ValueError, match=r"depends on .*first\.weight, which lies on stage 1.*tk\.parallel\.Stage"):
         piped(2)(staged(TWO)(Backwards()), X, Y)
     plan = {"first": Stage("pp", 0), "blocks.*.up": Colwise("tp"), "blocks.*.down": Rowwise("tp")}
     assert_equals_one_device(Backwards, staged(tk.Mesh({"pp": 2, "tp": 2}), plan=plan), (X, Y), piped(2, "zero_bubble"))

@@ -366,3 +366,11 @@ def test_a_point_takes_the_first_of_a_tuple_and_refuses_a_dict():
     assert [each.placements for each in layer((x, x))] == [[S(0), R], []]
     with pytest.raises(TypeError, match="the plan places a dict"):
         layer({"x": x})
+
+
+def test_a_batch_that_cannot_be_split_is_warned_of_and_a_weight_is_split_as_its_layer():
+    model = tk.nn.Sequential(lambda batch: batch["x"], tk.nn.Linear(6, 4, **F64))
+    tk.parallelize(model, GRID, data="dp", plan={"1.weight": Colwise("tp")})
+    assert model[1].weight.placements == [R, S(0)]
+    with pytest.warns(UserWarning, match="first argument is a dict, which is not split"):
+        model({"x": X})

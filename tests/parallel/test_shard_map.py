@@ -200,3 +200,9 @@ def test_mistakes_are_named(function, placements, error, message):
 def test_a_collective_outside_shard_map_says_so():
     with pytest.raises(RuntimeError, match=r"inside tk\.shard_map"):
         cc.psum(tk.shard(X, LINE, [S(0)], "cpu"), "tp")
+
+
+def test_a_sparse_lookup_gets_a_dense_gradient():
+    ids = np.array([0, 3, 3, 5])
+    lookup = tk.shard_map(lambda ids, table: tk.ops.embedding(ids, table, sparse=True), LINE, [[S(0)], [R]], [S(0)])
+    assert_like(lambda table: lookup(ids, table), lambda table: tk.ops.embedding(ids, table), X)

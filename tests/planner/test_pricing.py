@@ -138,6 +138,8 @@ def test_hardware_from_a_file(tmp_path, name, content):
         ("a.toml", "memory = 1".encode("utf-16"), "utf-8"),
         ("a.json", b'{"base": "tpu"}', "base: got 'tpu'"),
         ("a.json", b"[1]", "wanted figures by name"),
+        ("a.toml", b"memory = 80", "wanted bytes or operations in full"),
+        ("a.toml", b"", "wanted figures by name"),
         ("a.yaml", b"", "wanted a .json or a .toml"),
     ],
 )

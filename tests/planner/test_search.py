@@ -92,3 +92,17 @@ def test_megatrons_plan_for_76_billion_is_within_a_tenth_of_the_best_without_sha
     plans = tk.compare_plans(PUBLISHED["megatron_config"](run), 1024, batch=run["batch"], dtype=tk.float16)
     best = next(plan for plan in plans if "sharded_parameters" not in plan.strategy)
     assert 0.9 < PUBLISHED["megatron"](run)[1].estimated_seconds / best.price.estimated_seconds <= 1.1
+
+
+def test_an_axis_that_the_model_cannot_use_is_left_out_with_the_reason():
+    class Masked(tk.nn.Module):
+        def __init__(self):
+            self.up = tk.nn.Linear(8, 8, device="meta")
+
+        def forward(self, x):
+            q = self.up(x).unsqueeze(2)
+            return tk.ops.attention(q, q, q, mask=np.tri(16, dtype=bool))
+
+    plans = tk.compare_plans(Masked(), 4, batch=8, length=16)
+    assert {plan.mesh.axis_names for plan in plans} == {("dp",)}
+    assert "No plan uses cp: mask: ring attention takes none" in repr(plans)

@@ -24,7 +24,7 @@ from toolkit.nn.hooks import Hook, HookHandle, call_with_hooks
 from toolkit.nn.loading import checked_writes, unmatched, write
 from toolkit.nn.nesting import SCALARS, attributes, members, with_replaced
 from toolkit.nn.ownership import OPAQUE_HOLDERS, Listing, warn_of_lost_parameters
-from toolkit.nn.points import ENDS, Constraint, constrained
+from toolkit.nn.points import ENDS, Constraint, constrained, entered
 from toolkit.ops.attention.context.scope import context_parallel
 from toolkit.sharding import Mesh
 
@@ -100,7 +100,9 @@ class Module:
     def _entered(self, value: Any) -> Any:
         if isinstance(value, np.ndarray) and "input" in self._constraints and (slots := self._slots()):
             value = on_device_of(slots[0].tensor, value)
-        if self._stage is not None and isinstance(value, Tensor):
+        seen = entered.get()
+        if self._stage is not None and isinstance(value, Tensor) and id(self) not in (seen or ()):
+            (set() if seen is None else seen).add(id(self))
             value = onto(value, self._stage, type(self).__name__, "a stage begins here")
         return self._placed("input", value)
 

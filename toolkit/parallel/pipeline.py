@@ -5,24 +5,20 @@ from __future__ import annotations
 import functools
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
-
-import numpy as np
 
 from toolkit import ops
 from toolkit.core.arguments import check_integer
 from toolkit.core.backward import add_to_grads
-from toolkit.core.creation import as_tensors, tensor
+from toolkit.core.creation import as_tensors
 from toolkit.core.local_sums import with_terms
 from toolkit.core.recording import recorder, replay_log
-from toolkit.core.reshard import gather
 from toolkit.core.tape import no_grad, phase, setting
 from toolkit.core.tensor import Tensor, clock
-from toolkit.dtypes import float64
 from toolkit.nn.module import Module
 from toolkit.parallel import schedules
-from toolkit.parallel.microbatch import Results, one_microbatch
+from toolkit.parallel.microbatch import Options, Results, one_microbatch
 from toolkit.parallel.pipeline_run import Unrolled
 from toolkit.parallel.schedules import Schedule
 from toolkit.parallel.stages import restage
@@ -30,8 +26,6 @@ from toolkit.program.static import StaticFunction, trace_once
 from toolkit.program.trace import Trace
 from toolkit.program.trees import AnyArray, flatten, unflatten
 from toolkit.program.wrapper import unwrapped
-
-NO_LABEL = -100
 
 
 class Pipeline:
@@ -48,6 +42,10 @@ class Pipeline:
     reduce_each
         Whether gradients are reduced after each microbatch, and not once: more bytes, but a sharded parameter's
         gradient is never held whole.
+    weight
+        From a microbatch's arguments to the number of terms in its mean. Our cross-entropies need none.
+    whole
+        The positions and keywords of the arguments that are not cut, such as a mask that all rows share.
     """
 
     _untraced = ("_static", "_unrolled")
@@ -61,11 +59,15 @@ class Pipeline:
         loss: Callable[..., Tensor] | None = None,
         chunks: int | None = None,
         reduce_each: bool = False,
+        weight: Callable[..., Any] | None = None,
+        whole: Sequence[int | str] = (),
     ) -> None:
         if not isinstance(unwrapped(model), Module):
             raise TypeError(f"model: got {type(model).__name__}, wanted a tk.nn.Module")
         if loss is not None and not callable(loss):
             raise TypeError(f"loss: got {loss!r}, wanted a function of the model's output and the labels")
+        if weight is not None and not callable(weight):
+            raise TypeError(f"weight: got {weight!r}, wanted a function of the step's arguments")
         self.model, microbatches = model, check_integer("microbatches", microbatches, least=1)
         stages, own_chunks = stages_of(model)
         if not isinstance(schedule, Schedule):
@@ -80,7 +82,10 @@ class Pipeline:
             )
         self.schedule = schedule
         self._fit_model()
-        self._function = functools.partial(one_microbatch, model, loss, bool(reduce_each))
+        self._function = functools.partial(
+            one_microbatch, Options(model, loss, weight, microbatches, bool(reduce_each))
+        )
+        self._whole = [whole] if isinstance(whole, int | str) else list(whole)
         self._static = StaticFunction(self._function)
         self._static.name = "Pipeline"
         self._unrolled: weakref.WeakKeyDictionary[Trace, Unrolled] = weakref.WeakKeyDictionary()
@@ -105,9 +110,12 @@ class Pipeline:
         if replay_log.get():
             raise RuntimeError("Pipeline: it runs backward itself, so put recompute on the layers inside it")
         self._fit_model()
-        layout, given = self._arguments(args, kwargs)
+        layout, given, is_cut = self._arguments(args, kwargs)
         with no_grad():
-            batches = self._cut(given, args)
+            batches = [
+                [self._part(*each, index) for each in zip(given, is_cut, strict=True)]
+                for index in range(self.microbatches)
+            ]
         trace, unrolled = self._prepare(layout, batches[0])
         started, outputs = next(clock), unrolled.run(trace.parameters, batches)
         first: Results = trace.deliver(outputs[0], batches[0])
@@ -133,60 +141,53 @@ class Pipeline:
             arg.backward(grad, retain_graph=position < len(joined))
         return first.loss
 
-    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Tensor]]:
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Tensor], list[bool]]:
+        """Their layout, their tensors, and whether each is cut."""
+        named = {**dict(enumerate(args)), **kwargs}
+        if unknown := [each for each in self._whole if each not in named]:
+            raise TypeError(f"whole: got {unknown[0]!r}, wanted positions and keywords among {list(named)}")
         arrays: list[Any] = []
-        layout = flatten((args, kwargs), arrays, AnyArray)
+        layout, owners = flatten((args, kwargs), arrays, AnyArray), []
+        for name, value in named.items():
+            own: list[Any] = []
+            flatten(value, own, AnyArray)
+            owners += [name] * len(own)
         given = (
             as_tensors(*[slot.tensor for slot in self.model._slots()[:1]], *arrays)[-len(arrays) :] if arrays else []
         )
-        if not given or not given[0].ndim:
+        is_cut = [name not in self._whole and each.ndim > 0 for name, each in zip(owners, given, strict=True)]
+        lengths = [(name, len(each)) for name, each, cut in zip(owners, given, is_cut, strict=True) if cut]
+        if not lengths:
             raise TypeError("Pipeline: wanted arrays or tensors whose first axis is the batch, such as ids and labels")
-        if not len(given[0]) or len(given[0]) % self.microbatches:
+        if not (batch := lengths[0][1]) or batch % self.microbatches:
             raise ValueError(
-                f"Pipeline: got a batch of {len(given[0])}, wanted a multiple of microbatches = {self.microbatches}"
+                f"Pipeline: got a batch of {batch}, wanted a multiple of microbatches = {self.microbatches}"
+            )
+        for name, length in (each for each in lengths if each[1] not in (1, batch)):
+            raise ValueError(
+                f"Pipeline: argument {name!r} has {length} rows, and the batch {batch}; "
+                f"if every microbatch needs all of it, give the Pipeline whole=[{name!r}]"
             )
         if any(each.requires_grad and not any(each is arg for arg in args) for each in given):
             raise ValueError("Pipeline: only a positional argument can get a gradient; detach the others")
-        return layout, given
+        return layout, given, [cut and len(each) == batch for cut, each in zip(is_cut, given, strict=True)]
 
-    def _cut(self, given: list[Tensor], args: tuple[Any, ...]) -> list[list[Tensor]]:
-        """For each microbatch, its share of the loss and its rows. What is not as long as the batch goes whole."""
-        count, rows = self.microbatches, len(given[0]) // self.microbatches
-
-        def part(whole: Tensor, index: int) -> Tensor:
-            if count == 1 or whole.shape[:1] != given[0].shape[:1]:
-                return whole.detach().requires_grad_(whole.requires_grad)
+    def _part(self, whole: Tensor, is_cut: bool, index: int) -> Tensor:
+        own = whole
+        if is_cut and self.microbatches > 1:
+            rows = len(whole) // self.microbatches
             own = whole[index * rows : (index + 1) * rows]
-            return (
-                (own.reshard(whole.spec.reduced().placements) if whole.mesh else own)
-                .detach()
-                .requires_grad_(whole.requires_grad)
-            )
-
-        labels = as_tensors(given[0], args[-1])[1] if len(args) > 1 and isinstance(args[-1], AnyArray) else None
-        if (
-            count > 1
-            and labels is not None
-            and labels.dtype.kind == "i"
-            and labels.size
-            and labels.shape[:1] == given[0].shape[:1]
-        ):
-            counted = (
-                (gather(labels, "Pipeline", "labels are counted") != NO_LABEL).astype(float64).reshape(count, -1).sum(1)
-            )
-            shares = counted / counted.sum().clamp(1)
-        else:
-            shares = tensor(np.full(count, 1 / count), device=given[0].device)
-        return [[shares[index], *(part(each, index) for each in given)] for index in range(count)]
+            own = own.reshard(whole.spec.reduced().placements) if whole.mesh else own
+        return own.detach().requires_grad_(whole.requires_grad)
 
     def _prepare(self, layout: Any, batch: list[Tensor]) -> tuple[Trace, Unrolled]:
-        """The trace of a microbatch, whose share comes first, and its steps for each turn."""
-        (args, kwargs), outer = unflatten(layout, iter(batch[1:])), recorder.get()
+        """The trace of a microbatch, and its steps for each turn."""
+        (args, kwargs), outer = unflatten(layout, iter(batch)), recorder.get()
         if outer is None:
-            trace = self._static.trace(batch[0], *args, **kwargs)
+            trace = self._static.trace(*args, **kwargs)
         else:  # an enclosing trace watches the Python for itself
             with setting(recorder, None):
-                trace = trace_once(self._function, batch[0], *args, **kwargs)
+                trace = trace_once(self._function, *args, **kwargs)
             for owner, name in trace._recorder.settings_read:
                 outer.read_setting(owner, name)
             for source in trace.guard.unwatched:

@@ -15,9 +15,9 @@ from toolkit.core.local_sums import new_sum, rounded
 from toolkit.core.tape import no_grad, phase, setting
 from toolkit.core.tensor import Tensor
 from toolkit.ops.memory.op import accumulate
-from toolkit.parallel.microbatch import SUM
 from toolkit.parallel.schedules import Schedule, Turn
 from toolkit.parallel.sections import Section, Sections
+from toolkit.parallel.shares import SUM, SUM_AHEAD
 from toolkit.parallel.shifting import is_random, shifted
 from toolkit.program.executor import run_schedule, schedule_of
 from toolkit.program.program import Program, Step, present
@@ -54,7 +54,7 @@ class Unrolled:
         late = [
             program.steps[index]
             for index in range(len(program.steps))
-            if index in self.sections.once or program.steps[index].op == SUM
+            if index in self.sections.once or program.steps[index].op in (SUM, SUM_AHEAD)
         ]
         late_names = {value.name for step in late for value in present(step.outputs)}
         output_names = {value.name for value in program.outputs}
@@ -64,6 +64,9 @@ class Unrolled:
         turns_left = collections.Counter(turn.action.microbatch for turn in self.schedule.order)
         with no_grad():
             self._run(self.sections.before, shared, _in_its_phase)
+            for microbatch, own_values in enumerate(values):
+                perform = functools.partial(self._perform, sums, microbatch, own_values is values[-1])
+                self._run(self.sections.ahead, _Values(own_values, shared, late_names), perform)
             for turn in self.schedule.order:
                 microbatch, is_last = turn.action.microbatch, turn is self.last_turns[self.section(turn)]
                 own = _Values(values[microbatch], shared, late_names)
@@ -84,10 +87,10 @@ class Unrolled:
 
     def _perform(self, sums: dict[int, Tensor], microbatch: int, is_last: bool, step: Step, inputs: list[Any]) -> Any:
         count = self.schedule.microbatches
-        if count == 1 or (step.op != SUM and id(step) not in self._random):
+        if count == 1 or (step.op not in (SUM, SUM_AHEAD) and id(step) not in self._random):
             return _in_its_phase(step, inputs)
         with setting(phase, step.phase):
-            if step.op == SUM:
+            if step.op in (SUM, SUM_AHEAD):
                 if id(step) not in sums:
                     sums[id(step)] = new_sum(inputs[0])
                 accumulate(sums[id(step)], inputs[0])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from toolkit.nn.containers import ModuleList, Sequential
 from toolkit.nn.language_model import LanguageModel
@@ -87,6 +87,8 @@ class _Plan(dict[str, list[Style]]):
 
 
 def as_axes(data: str | Sequence[str]) -> list[str]:
+    if not isinstance(data, str | Iterable):
+        raise TypeError(f"data: got {data!r}, wanted the name of a mesh axis, or several")
     return [data] if isinstance(data, str) else list(data)
 
 

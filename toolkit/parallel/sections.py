@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from toolkit.parallel.microbatch import SUM
+from toolkit.parallel.shares import SUM, SUM_AHEAD
 from toolkit.program.program import Program, Step, Value, present
 
 
@@ -45,6 +45,9 @@ class Sections:
         self.varying = self._downstream(lambda step: any(each.name in given for each in present(step.inputs)))
         self.before = self._hoisted()
         """What runs once, first: the draws of random keys, and the sends of parameters that two stages use."""
+        counts = {index for index, step in enumerate(self.steps) if step.op == SUM_AHEAD}
+        self.ahead = sorted(self._with_ancestors(counts) - set(self.before))
+        """What runs next, for every microbatch: the counts of its labels."""
         self.once = self._late()
         self.section_of = self._assigned(splits_backward)
         self.by_section: dict[Section, list[int]] = collections.defaultdict(list)
@@ -86,10 +89,10 @@ class Sections:
         sums = {index for index, step in enumerate(self.steps) if step.op == SUM}
         late = self._downstream(lambda step: step.op == SUM) - sums
         early = self._with_ancestors(set(range(len(self.steps))) - self._with_ancestors(set(late)) | sums)
-        return (self._with_ancestors(set(late)) - early - set(self.before)) | late
+        return (self._with_ancestors(set(late)) - early - {*self.before, *self.ahead}) | late
 
     def _assigned(self, splits_backward: bool) -> dict[int, Section]:
-        own = sorted(set(range(len(self.steps))) - self.once - set(self.before))
+        own = sorted(set(range(len(self.steps))) - self.once - {*self.before, *self.ahead})
         sent_back = {index for index in own if self.steps[index].op == "send" and self.steps[index].phase == "backward"}
         urgent = self._with_ancestors(sent_back)
         found: dict[int, Section] = {}
@@ -107,11 +110,7 @@ class Sections:
         for index, later in self.section_of.items():
             for earlier in (self.section_of[each] for each in self._needs[index] if each in self.section_of):
                 if earlier.rank > later.rank or (earlier.kind == "W" and earlier != later):
-                    raise ValueError(
-                        f"Pipeline: in {self.steps[index].phase}, {self.steps[index].op} on stage {later.chunk} needs "
-                        f"a value from stage {earlier.chunk}. Each layer must run after those of the stages before it: "
-                        "put a layer or a tensor where it is used with tk.parallel.Stage, and call each in one place"
-                    )
+                    raise ValueError(self._out_of_order(index, later.chunk))
         if idle := [chunk for chunk in range(self.chunks) if Section("F", chunk) not in self.by_section]:
             raise ValueError(f"Pipeline: the loss calls no layer of stage {idle[0]}")
         state = {each.base for each in self.program.parameters}
@@ -121,6 +120,15 @@ class Sections:
                 each.base for each in present(step.inputs) if each.base in written and each not in step.mutates
             ]:
                 raise ValueError(f"Pipeline: backward needs {stale[0]}, which the next microbatch changes in place")
+
+    def _out_of_order(self, index: int, chunk: int) -> str:
+        read = (each for step in sorted(self._with_ancestors({index})) for each in present(self.steps[step].inputs))
+        late = (each for each in read if each in self.program.parameters and each.spec.mesh.chunk > chunk)
+        culprit = next((f"{each.name}, which lies on stage {each.spec.mesh.chunk}" for each in late), "a later stage")
+        return (
+            f"Pipeline: in {self.steps[index].phase}, stage {chunk} depends on {culprit}. If that is used before "
+            "the list of layers, make it before the list, or move it: plan={path: tk.parallel.Stage(axis, 0)}"
+        )
 
     def closing(self, order: Sequence[Section]) -> tuple[dict[Section, list[int]], list[int]]:
         """Each section's steps for its last microbatch, with those that run once put in as early as the trace had them.
@@ -132,7 +140,7 @@ class Sections:
         for chunk, own in itertools.groupby(sorted(late, key=self._home), self._home):
             runs = itertools.groupby(own, lambda index: self.steps[index].bucket or -1 - index)
             queues[chunk].extend(list(run) for _, run in runs)
-        done = set(self.before)
+        done = {*self.before, *self.ahead}
 
         def released(chunk: int) -> Iterator[int]:
             queue = queues[chunk]
@@ -160,10 +168,10 @@ class Sections:
     def last_uses(self, late_order: Sequence[int]) -> dict[int, list[str]]:
         """For each step, the names that it frees. `late_order` has the steps that run once, as they run."""
         program = self.program
-        hoisted = [each for index in self.before for each in present(self.steps[index].outputs)]
+        hoisted = [each for index in (*self.before, *self.ahead) for each in present(self.steps[index].outputs)]
         needed = {each.name for each in (*program.outputs, *program.parameters, *hoisted)}
         ordered = sorted(self.section_of, key=lambda index: (self.section_of[index].rank, index))
-        dead: dict[int, list[str]] = {index: [] for index in self.before}
+        dead: dict[int, list[str]] = {index: [] for index in (*self.before, *self.ahead)}
         for index in reversed([*ordered, *late_order]):
             # The stages' weight gradients come in no fixed order, so what they all may read stays.
             own = [each.name for each in values_of(self.steps[index]) if self.chunks == 1 or each.spec.mesh.chunk >= 0]

@@ -21,8 +21,8 @@ from toolkit.program.wrapper import unwrapped
 class Stages(OnAxis):
     """Cuts a list of layers or a `Sequential` into `chunks` runs for each device along the axis, dealt out in turn.
 
-    `sizes` has the number of layers in each run; by default they are as even as can be. The model's other tensors go to
-    the first stage if they were made before the list, and otherwise to the last.
+    `sizes` has the number of layers in each run; by default they are as even as can be. The model's other parameters go
+    to the first stage if they were made before the list, and otherwise to the last. Its other buffers go to all.
     """
 
     sizes: Sequence[int] | None = None
@@ -35,14 +35,18 @@ class Stages(OnAxis):
         items = list(value.items if isinstance(value, Layers) else map(unwrapped, value))
         count = layout.mesh.shape[layout.mesh.dim(axis)] * check_integer("chunks", self.chunks, least=1)
         layout.homes, layout.entries, layout.stages = {}, {}, [(target.path, self)]
+        seen: set[int] = set()
         for chunk, run in enumerate(self._runs(items, count)):
-            layers = [each for each in run if isinstance(each, Module)]
-            layout.entries.setdefault(id(layers[0]), (axis, chunk))
+            if not (layers := [each for each in run if isinstance(each, Module) and id(each) not in seen]):
+                raise ValueError(f"stage {chunk} has only layers that an earlier one has; give other sizes")
+            seen.update(map(id, layers))
+            layout.entries[id(layers[0])] = axis, chunk
             for slot in (slot for layer in layers for slot in layer._slots()):
                 layout.homes.setdefault(slot.tensor, (axis, chunk))
         chunk = 0
         for each in layout.paths.targets:
-            if isinstance(each.value, Tensor):  # a table that is tied to a later layer lies where it is first used
+            # A table that is tied to a later layer lies where it is first used.
+            if isinstance(each.value, Tensor) and (each.value._is_parameter or each.value in layout.homes):
                 layout.homes[each.value] = min(layout.homes.get(each.value, (axis, count)), (axis, chunk))
             chunk = count - 1 if each is target else chunk
 

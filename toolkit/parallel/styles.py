@@ -65,7 +65,9 @@ class _Projection(OnAxis):
         """`side` is 0 for the outputs, and 1 for the inputs. A bare matrix is taken to be used as ``x @ matrix``."""
         value = target.value
         if isinstance(value, Tensor):
-            layout.split(target.path, value, self.axis, Shard(-1 - side))
+            layer, _, name = target.path.rpartition(".")
+            axes = getattr(layout.paths.matching(layer)[0].value, "_weight_axes", None) if name == "weight" else None
+            layout.split(target.path, value, self.axis, Shard(axes[side] if axes else -1 - side))
             return None
         if not isinstance(value, Module) or value._weight_axes is None:
             self._refuse(target, "a Linear, an Embedding or a matrix; name the layers or the tensors inside it")

@@ -91,15 +91,30 @@ def compare_plans(
     )
     order = sorted(guesses, key=lambda each: (max(guesses[each].memory, chip.memory), guesses[each].seconds))
     found: dict[Candidate, Plan] = {}
-    for first in itertools.islice(_varied(order), budget):
-        found[first] = priced_plan(first)
+    refused: dict[tuple[str, ...], Exception] = {}
+    for first in _varied(order):
+        axes = tuple(axis for axis in first.mesh.axis_names if axis != "dp")
+        if len({each[:7] for each in found}) == budget or any(set(each) <= set(axes) for each in refused):
+            continue
+        try:
+            found[first] = priced_plan(first)
+        except ValueError as error:  # such as a mask on a ring
+            refused[axes] = error
+            continue
         if not found[first].price.fits:  # the guess was too low, so try the same mesh with less
             limit = guesses[first].memory * chip.memory / found[first].price.memory_per_device
             smaller = (each for each in order if each[:7] == first[:7] and guesses[each].memory <= limit)
             found.update((each, priced_plan(each)) for each in itertools.islice(smaller, 1))
+    if not found:
+        raise next(iter(refused.values()))
     best = min(found, key=lambda each: (not found[each].price.fits, found[each].price.estimated_seconds))
     as_it_is = [priced_plan(best, keeps_groups=True)] if found[best].groups else []
-    return Ranking([*found.values(), *as_it_is], chip, len(guesses))
+    return Ranking(
+        [*found.values(), *as_it_is],
+        chip,
+        len(guesses),
+        {" and ".join(axes): str(error) for axes, error in refused.items()},
+    )
 
 
 def _model_of(given: Any, dtype: Any) -> Module:

@@ -7,6 +7,7 @@ import difflib
 import json
 import math
 import os
+import reprlib
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,16 +80,20 @@ class Hardware:
             raise ValueError(f"{path}: wanted a .json or a .toml file")
         try:
             figures = parse(path.read_text("utf-8-sig"))
-            if not isinstance(figures, dict):
-                raise ValueError(f"got a {type(figures).__name__}, wanted figures by name")
-            base, names = figures.pop("base", "a100"), [each.name for each in dataclasses.fields(cls)]
-            if base not in list(KNOWN):
+            if not isinstance(figures, dict) or not figures:
+                raise ValueError(f"got {reprlib.repr(figures)}, wanted figures by name")
+            base, names = str(figures.pop("base", "a100")).lower(), [each.name for each in dataclasses.fields(cls)]
+            if base not in KNOWN:
                 raise ValueError(f"base: got {base!r}, wanted one of {', '.join(KNOWN)}")
             for name in figures.keys() - set(names):
                 raise ValueError(
                     f"got the name {name!r}, wanted {' or '.join(difflib.get_close_matches(name, names) or names)}"
                 )
-            return dataclasses.replace(KNOWN[base], **{"name": path.stem, **figures})
+            found = dataclasses.replace(KNOWN[base], **{**figures, "name": str(figures.get("name") or path.stem)})
+            for name in (name for name in figures if name.endswith(("memory", "flops", "bandwidth"))):
+                if figures[name] is not None and figures[name] < 1e6:
+                    raise ValueError(f"{name}: got {figures[name]}, wanted bytes or operations in full, such as 80e9")
+            return found
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path}: {error}") from None
 
@@ -208,8 +213,8 @@ def as_hardware(hardware: Chip) -> Hardware:
         return hardware
     if isinstance(hardware, os.PathLike) or (isinstance(hardware, str) and Path(hardware).suffix):
         return Hardware.from_file(hardware)
-    if not isinstance(hardware, str) or hardware not in KNOWN:
+    if not isinstance(hardware, str) or hardware.lower() not in KNOWN:
         raise ValueError(
             f"hardware: got {hardware!r}, wanted a tk.Hardware or one of {', '.join(KNOWN)}, or a .json or .toml file"
         )
-    return KNOWN[hardware]
+    return KNOWN[hardware.lower()]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,16 +59,19 @@ class Plan:
 class Ranking(list[Plan]):
     """The plans that fit in memory, by estimated time. `left_out` has the others, the smallest first.
 
-    `considered` counts all the candidates, of which only the promising ones were priced.
+    `considered` counts all the candidates, of which only the promising ones were priced. `refused` says, by mesh axes,
+    why the model cannot run with them.
     """
 
-    def __init__(self, plans: Iterable[Plan], hardware: Hardware, considered: int = 0) -> None:
+    def __init__(
+        self, plans: Iterable[Plan], hardware: Hardware, considered: int = 0, refused: Mapping[str, str] | None = None
+    ) -> None:
         by_time = sorted(plans, key=lambda plan: plan.price.estimated_seconds)
         super().__init__(plan for plan in by_time if plan.price.fits)
         too_large = sorted(
             (plan for plan in by_time if not plan.price.fits), key=lambda plan: plan.price.memory_per_device
         )
-        self.hardware, self.considered = hardware, considered
+        self.hardware, self.considered, self.refused = hardware, considered, dict(refused or {})
         self[1:], self.left_out = (
             [dataclasses.replace(plan, why=self._why(plan)) for plan in each] for each in (self[1:], too_large)
         )
@@ -123,6 +126,7 @@ class Ranking(list[Plan]):
                 f"Left out: {len(self.left_out)} that do not fit in {in_units(self.hardware.memory, 'B')}. "
                 f"The smallest of them, {mesh} with {strategy}, needs {memory}."
             )
+        lines += [f"No plan uses {axes}: {reason}" for axes, reason in self.refused.items()]
         if (priced := len(self) + len(self.left_out)) < self.considered:
             lines.append(f"Of {self.considered:,} candidates, the {priced} most promising were priced.")
         return "\n".join(lines)

@@ -6,8 +6,8 @@ import collections
 import itertools
 from collections.abc import Iterable, Sequence
 
-from toolkit.parallel.microbatch import SUM
 from toolkit.parallel.sections import chunk_of
+from toolkit.parallel.shares import SUM
 from toolkit.planner.hardware import Hardware
 from toolkit.planner.timeline import COMPUTE, Span
 from toolkit.program.program import Step, present

@@ -12,14 +12,14 @@ from toolkit.comm.ledger import Entry, Ledger, entry_for
 from toolkit.core.arguments import check_integer
 from toolkit.core.tape import grad_enabled, setting
 from toolkit.core.tensor import Tensor
-from toolkit.dtypes import compute_dtype, float64
+from toolkit.dtypes import compute_dtype
 from toolkit.nn.module import Module
 from toolkit.nn.optimizers import AdamW
-from toolkit.parallel.microbatch import SUM
 from toolkit.parallel.pipeline import Pipeline
 from toolkit.parallel.pipeline_run import Unrolled
 from toolkit.parallel.schedules import Action, Schedule, Turn
 from toolkit.parallel.sections import Section, chunk_of
+from toolkit.parallel.shares import SUM
 from toolkit.planner.hardware import Chip, Hardware, as_hardware
 from toolkit.planner.memory import Holdings, Usage, bytes_of, on_stage
 from toolkit.planner.pricing import Price, notes_on, overlapped
@@ -29,7 +29,6 @@ from toolkit.planner.twins import Workload, shaped, twin_of, workload_of
 from toolkit.program.program import Program, Step, present
 from toolkit.program.static import trace_once
 from toolkit.program.wrapper import unwrapped
-from toolkit.sharding.spec import replicated
 
 KINDS = {"F": "forward", "B": "backward", "W": "weights"}
 MAX_TURNS_IN_DETAIL = 256
@@ -67,7 +66,7 @@ def price_pipeline(step: Pipeline, workload: Workload, batch: int, hardware: Har
         raise ValueError(f"batch: got {batch}, wanted a multiple of microbatches = {step.microbatches}")
     examples = workload.batch(batch // step.microbatches)
     with setting(grad_enabled, True):
-        trace = trace_once(step._function, shaped(replicated(()), float64), *examples)
+        trace = trace_once(step._function, *examples)
     unrolled = Unrolled(overlapped(trace.forward), step.schedule)
     return _TrainingStep(unrolled, step.model, hardware).price()
 
@@ -184,6 +183,8 @@ class _TrainingStep:
         busiest.spent[IDLE] += seconds - sum(busiest.spent.values())
         log, once = Ledger(), [*before, *after, *self.update.steps]
         log.entries += [entry_for(*step.transfer) for step in before if step.collective]
+        ahead = [self.steps[index] for index in self.unrolled.sections.ahead]
+        log.entries += [entry_for(*step.transfer) for step in ahead if step.collective] * self.schedule.microbatches
         for turn in self.schedule.order:
             log.entries += pass_of(turn.stage, turn.action).entries
         log.entries += [entry_for(*step.transfer) for step in once[len(before) :] if step.collective]

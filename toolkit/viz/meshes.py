@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from toolkit.sharding import Mesh
 from toolkit.viz.canvas import Box, Canvas, text_width
-from toolkit.viz.reading import check_type, mesh_name
+from toolkit.viz.reading import check_type, mesh_name, numbering_of
 from toolkit.viz.style import BODY, INK, MAX_DEVICES, MUTED, SMALL, TINY, counted, device_color, elided, shortened
 
 MAX_IN_LINE, MAX_PANELS, GAP = 8, 16, 6
@@ -82,6 +82,8 @@ def mesh(mesh: Mesh, axis: str | int | None = None, *, ax: Axes | None = None) -
     room = max(canvas.right, 400)
     for dim in dims if mesh.size > 1 else ():
         _draw_groups(canvas, mesh, dim, room)
+    if numbering := numbering_of(mesh):
+        canvas.note(numbering, INK)
     return canvas.finish(
         f"A mesh of {counted(mesh.size, 'device')}", f"{mesh_name(mesh)}. Devices are numbered by rank."
     )

@@ -9,6 +9,7 @@ import numpy as np
 
 from toolkit.core.tensor import Tensor
 from toolkit.sharding import Mesh, Spec
+from toolkit.viz.style import elided
 
 
 def values_of(value: Any) -> np.ndarray:
@@ -29,3 +30,12 @@ def check_type(name: str, value: Any, kind: type, wanted: str) -> None:
 
 def mesh_name(mesh: Mesh) -> str:
     return ", ".join(f"{name}={size}" for name, size in zip(mesh.axis_names, mesh.shape, strict=True)) or "one device"
+
+
+def numbering_of(mesh: Mesh) -> str | None:
+    """A part of a mesh numbers its ranks from 0, as `Tensor.local` does."""
+    if mesh.root is mesh:
+        return None
+    part = "submesh" if mesh.stage_axis is None else f"stage {mesh.chunk} along {mesh.stage_axis}"
+    members = ", ".join("…" if at is None else str(mesh.members[at]) for at in elided(mesh.size, 9))
+    return f"Numbered within this {part}. In the whole mesh they are devices {members}."

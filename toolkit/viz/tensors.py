@@ -14,7 +14,7 @@ from toolkit.sharding import Partial, Shard, Spec
 from toolkit.viz.blocks import MAX_SHEETS, View, block_keys, cuts, draw_held, draw_values, draw_whole
 from toolkit.viz.canvas import Box, Canvas, text_width
 from toolkit.viz.meshes import draw_chip, lay_out
-from toolkit.viz.reading import mesh_name, spec_of
+from toolkit.viz.reading import mesh_name, numbering_of, spec_of
 from toolkit.viz.style import INK, MAX_DEVICES, MUTED, SMALL, TINY, shortened
 
 MAX_VALUES_PER_SIDE = 8
@@ -39,6 +39,8 @@ def tensor(value: Tensor | Spec, axes: Sequence[str] | None = None, *, ax: Axes 
         _draw_devices(canvas, spec, value)
     else:
         canvas.note(f"A device holds at most {list(spec.region(0)[1])}.", INK)
+    if numbering := numbering_of(spec.mesh):
+        canvas.note(numbering, INK)
     canvas.legend(block_keys([spec]))
     return canvas.finish(shortened(str(spec), 70), _in_words(spec, names))
 

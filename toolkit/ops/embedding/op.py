@@ -48,7 +48,7 @@ def _infer_grad(ids: Any, table: Any, out_grad: Any, **attrs: Any) -> TensorType
 
 def _backward(call: Call, grad: Tensor) -> tuple[None, Tensor | SelectedRows]:
     table, padding_idx = call._shaped_like("table"), call.attrs.get("padding_idx")
-    if not call.attrs.get("sparse"):
+    if not call.attrs.get("sparse") or table.spec.varying:  # devices cannot add sparse gradients of their own
         return None, embedding_grad_op(call.ids, table, grad, padding_idx=padding_idx)
     rows, sums = merge_rows_op(call.ids, grad, height=table.shape[0], padding_idx=padding_idx)
     return None, SelectedRows(rows, sums, table.shape[0])._with(_is_merged=True).placed_like(table)

@@ -6,6 +6,8 @@ One kernel reads the logits for those terms, and one writes their gradient. The 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from toolkit.core.arguments import check_dtype, check_given, check_integer, check_shape
@@ -23,6 +25,10 @@ from toolkit.ops.loss.cross_entropy import rules
 from toolkit.ops.norm.layer_norm.op import check_types
 
 BAD_LABEL = error_code("cross_entropy: labels: got {}, wanted a class from 0 to {}, or ignore_index ({})", IndexError)
+in_microbatch: ContextVar[Callable[[Tensor, str, Tensor, int], Tensor] | None] = ContextVar(
+    "in_microbatch", default=None
+)
+"""Set by a pipeline: from a loss, its reduction, its labels and the ignored one, to its part in the whole batch's."""
 REDUCTIONS = ("mean", "sum", "none")
 
 
@@ -122,7 +128,7 @@ def cross_entropy(logits: Any, labels: Any, ignore_index: int = -100, reduction:
         with no_grad():
             shift = _largest(logits)
     total, picked, counted, _ = cross_entropy_op(logits, labels, shift, ignore_index=ignore_index)
-    return reduced_loss(total, picked, counted, reduction)
+    return reduced_loss(total, picked, counted, reduction, labels, ignore_index)
 
 
 def check_reduction(reduction: str) -> None:
@@ -130,12 +136,17 @@ def check_reduction(reduction: str) -> None:
         raise ValueError(f"reduction: got {reduction!r}, wanted one of {REDUCTIONS}")
 
 
-def reduced_loss(total: Tensor, picked: Tensor, counted: Tensor, reduction: str) -> Tensor:
-    if reduction == "mean":
+def reduced_loss(
+    total: Tensor, picked: Tensor, counted: Tensor, reduction: str, labels: Any, ignore_index: int = -100
+) -> Tensor:
+    if reduction == "none":
+        return _row_losses(total, picked)
+    if reduction == "sum":
+        loss = _row_losses(total, picked).sum()
+    else:
         loss = _shares_of_mean(total, picked, counted.sum()).sum()
-        return move(loss, loss.spec.reduced(), "cross_entropy_mean", "every device gets the mean loss")
-    losses = _row_losses(total, picked)
-    return losses if reduction == "none" else losses.sum()
+        loss = move(loss, loss.spec.reduced(), "cross_entropy_mean", "every device gets the mean loss")
+    return weigh(loss, reduction, as_tensors(loss, labels)[1], ignore_index) if (weigh := in_microbatch.get()) else loss
 
 
 def _largest(logits: Tensor) -> Tensor:

@@ -117,4 +117,4 @@ def linear_cross_entropy(x: Any, weight: Any, labels: Any, ignore_index: int = -
     with no_grad():
         below = largest - largest.max(0)
     picked = (picked + counted * below).sum(0)
-    return reduced_loss((total * exp(below)).sum(0), picked, counted, reduction)
+    return reduced_loss((total * exp(below)).sum(0), picked, counted, reduction, labels, ignore_index)

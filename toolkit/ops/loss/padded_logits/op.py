@@ -84,4 +84,4 @@ def needs_padding(weight: Tensor) -> bool:
 def padded_cross_entropy(x: Any, weight: Any, labels: Any) -> Tensor:
     """``cross_entropy(x @ weight.T, labels)``, with the whole vocabulary on each device."""
     total, picked, counted, _, _ = padded_cross_entropy_op(*as_tensors(x, weight, labels))
-    return reduced_loss(total, picked, counted, "mean")
+    return reduced_loss(total, picked, counted, "mean", labels)
