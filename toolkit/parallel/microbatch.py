@@ -52,7 +52,7 @@ def loss_of(model: Any, loss: Callable[..., Tensor] | None, args: Sequence[Any],
         found = model.loss(*args, **kwargs)
     else:
         others = {name: each for name, each in kwargs.items() if name != "labels"}
-        *inputs, labels = *args, *([kwargs["labels"]] if "labels" in kwargs else [] if args else [None])
+        inputs, labels = (args, kwargs["labels"]) if "labels" in kwargs else (args[:-1], args[-1] if args else None)
         if not inputs and not others:
             raise TypeError("Pipeline: wanted the model's inputs, and then the labels: last, or as labels=")
         if loss is None and getattr(getattr(labels, "dtype", None), "kind", "") != "i":

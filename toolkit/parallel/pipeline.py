@@ -143,7 +143,7 @@ class Pipeline:
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Tensor], list[bool]]:
         """Their layout, their tensors, and whether each is cut."""
-        named = {**dict(enumerate(args)), **kwargs}
+        named: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
         if unknown := [each for each in self._whole if each not in named]:
             raise TypeError(f"whole: got {unknown[0]!r}, wanted positions and keywords among {list(named)}")
         arrays: list[Any] = []

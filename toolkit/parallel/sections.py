@@ -149,9 +149,9 @@ class Sections:
                 yield from (index for index in run if index not in done)
                 done.update(run)
 
-        found = {}
+        found: dict[Section, list[int]] = {}
         for section in order:
-            found[section] = steps = []
+            steps = found[section] = []
             for index in self.by_section.get(section, ()):
                 steps.append(index)
                 done.add(index)
