@@ -154,9 +154,10 @@ def test_a_sparse_step_on_ten_million_rows_allocates_nothing_of_that_size(dtype)
     table = tk.tensor(np.zeros((10_000_000, 1), dtype), device="cpu", requires_grad=True)
     warm_up = tk.tensor(np.zeros((1, 1), dtype), device="cpu", requires_grad=True)
     for each in (warm_up, table):
+        optimizer = tk.nn.SGD([each], lr=1)  # in 16 bits it holds master weights
         tracemalloc.start()
         embedding([len(each) - 1, 0, len(each) - 1], each, sparse=True).sum().backward()
-        tk.nn.SGD([each], lr=1).step()
+        optimizer.step()
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak < 1_000_000
