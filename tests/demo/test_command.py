@@ -39,6 +39,22 @@ def test_a_short_run_on_ones_own_text_and_an_uneven_mesh(demo, tmp_path):
     assert (tmp_path / "out" / "demo.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [[], pytest.param(["--model", "deepseek_v3"], marks=pytest.mark.slow)],
+    ids=["ours", "with correction biases"],
+)
+def test_stages_a_ring_and_experts(demo, no_compiler, arguments):
+    status, output = demo("--steps", "2", "--device", "cpu", "--mesh", "pp=2,ep=2,cp=2", *arguments)
+    assert (status, output.count(": ok: loss")) == (0, 1)
+    assert all(
+        re.search(rf"{kind} +{axis}", output)
+        for kind, axis in [("send", "pp"), ("ppermute", "cp"), ("all_to_all", "ep")]
+    )
+    status, output = demo("--mesh", "pp=3")
+    assert status == 2 and "wanted at most the model's 2 layers" in output
+
+
 def test_a_wrong_rule_fails_the_demo_and_a_missing_compiler_is_named(demo, no_compiler, monkeypatch):
     forgets_the_sum = einsum_rule("bl1,1,1,1,bl,bl,bl1,bl1->bl1,bl1,1,1", unsummed="bl")
     monkeypatch.setattr(add_layer_norm_grad_op, "rule", forgets_the_sum)

@@ -303,3 +303,12 @@ def test_a_layer_on_the_wrong_stage_is_refused_and_can_be_moved():
 def test_mistakes_are_named(run, error, message):
     with pytest.raises(error, match=re.escape(message)):
         run()
+
+
+def test_sixteen_bit_microbatches_are_added_in_float32(device):
+    layers = [tk.nn.Linear(1, 1, bias=False, dtype=tk.bfloat16, device=device) for _ in range(2)]
+    model = staged(tk.Mesh({"pp": 2, "dp": 2}), data="dp")(tk.nn.Sequential(*layers))
+    model.load_state_dict({name: np.ones((1, 1)) for name in model.state_dict()})
+    x = np.repeat([256] + [1] * 15, 2).astype(tk.bfloat16)[:, None]  # in bfloat16, 256 + 1 is 256
+    Pipeline(model, 16, loss=lambda out, y: out.sum())(x, x)
+    assert [layer.weight.grad.item() for layer in layers] == [2 * 272 / 16] * 2  # 271, rounded once

@@ -40,12 +40,13 @@ def test_four_ranks_pass_the_same_tests(selection):
 
 @needs_mpi
 @pytest.mark.slow
-def test_the_demo_prints_once_what_it_prints_in_one_process(tmp_path, capsys):
+@pytest.mark.parametrize("mesh", ["dp=2,tp=2", "pp=2,cp=2"])
+def test_the_demo_prints_once_what_it_prints_in_one_process(tmp_path, capsys, mesh):
     def lines_that_repeat(output):
         """The first loss and the ledger."""
         return re.findall(r"^(?:Training loss: \S+|  (?:forward|backward|total) .*)", output, re.MULTILINE)
 
-    arguments = ["demo", "--mesh", "dp=2,tp=2", "--device", "cpu", "--steps", "3", "--out"]
+    arguments = ["demo", "--mesh", mesh, "--device", "cpu", "--steps", "3", "--out"]
     assert main([*arguments, str(tmp_path / "alone")]) == 0
     status, output = run_ranks(4, "-m", "toolkit", *arguments, tmp_path, seconds=900)
     assert status == 0, output
