@@ -9,7 +9,7 @@ from toolkit.jit.compiler import assemble, compile_kernel
 
 ARCHITECTURES = [(7, 5), (8, 0), (9, 0)]
 FLOAT64_INSTRUCTION = re.compile(r"^\s*[a-z][\w.]*\.f64\b", re.MULTILINE)
-HUGE_ANGLE_SCALE = "0d3BF921FB54442D19"  # pi / 2^65
+HUGE_ANGLES = re.compile("0d3BF921FB54442D19|trig_reduction_slowpathd")  # float32's pi / 2^65; float64's function
 checked = set()
 
 
@@ -18,7 +18,7 @@ def check_kernel(launch, may_spill):
     for architecture in ARCHITECTURES[bool(re.search(r"mma\.sync\S*(k16|tf32)", launch.ptx)) :]:
         ptx = compile_kernel(launch.kernel, launch.argtypes, architecture)
         assembly = assemble(ptx, architecture)
-        if HUGE_ANGLE_SCALE in ptx:  # NVIDIA's sine reduces a huge angle in local memory and in float64
+        if HUGE_ANGLES.search(ptx):  # NVIDIA's sine reduces a huge angle in local memory and in float64
             continue
         where = f"{launch.name}{launch.argtypes} on {architecture}"
         assert may_spill or (assembly.spills, assembly.stack) == (0, 0), f"{where} uses local memory"

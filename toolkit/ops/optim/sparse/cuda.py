@@ -70,7 +70,7 @@ def _sgd_kernel(width: int) -> Any:
 def _launch(ctx: Context, make_kernel: Any, arrays: tuple[Any, ...], *settings: Any) -> None:
     parameter, grad = arrays[2:4]
     rows = checked_rows(ctx, arrays[-1], shard_section(ctx, "parameter", parameter, allows_empty=True))
-    width = vector_width(grad.shape[1], compute_dtype(grad.dtype))  # so that a warp's accesses of state fill sectors
+    width = vector_width(grad.shape[1], grad.dtype)
     ctx.launch(make_kernel(width), blocks_for(grad.size // width), THREADS, ctx.errors, rows, *arrays[:-1], *settings)
 
 
