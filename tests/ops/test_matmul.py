@@ -148,3 +148,12 @@ def test_contract_keeps_a_head_split(device):
 def test_bad_arguments_are_named(arguments, error, message):
     with pytest.raises(error, match=message):
         tk.ops.matmul(*arguments)
+
+
+@pytest.mark.parametrize("device", ["emulator"], indirect=True)
+def test_a_long_float32_sum_of_few_rows_is_cut_into_short_ones(device):
+    """As in the logits' gradient: one large term, and then many that are each under half of its last place."""
+    a = np.full((2, 8192), 2.0**-25, np.float32)
+    a[:, 0] = 1
+    out = tk.tensor(a, device=device) @ tk.ones(8192, 4, device=device)
+    assert (np.abs(out.numpy() - (1 + 8191 * 2.0**-25)) <= 256 * 2.0**-25).all()

@@ -303,7 +303,7 @@ def gemm(
     depth = a.shape[1 if transpose_a else 2]
     transposes = bool(transpose_a), bool(transpose_b)
     tiling = tiling or choose_tiling(a.dtype, ctx.target, out.shape, depth, ctx.allow_tf32, out.dtype)
-    tiles, splits = count_blocks(tiling, ctx.target, out.shape, depth)
+    tiles, splits = count_blocks(tiling, ctx.target, out.shape, depth, a.dtype)
     steps_per_split = max(1, blocks_for(depth, splits * tiling.depth))
     splits = max(1, blocks_for(depth, steps_per_split * tiling.depth))
     has_own_outputs = splits > MAX_MERGED_SPLITS or (splits > 1 and tiles > ctx.device.arrivals.size)

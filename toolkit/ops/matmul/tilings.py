@@ -12,6 +12,8 @@ from toolkit.jit.target import Target
 from toolkit.kernel import Ring, SharedStorage, SharedTile, blocks_for, has_tensor_cores
 
 MIN_SPLIT_DEPTH = 512
+FEW_ROWS, LONG_DEPTH, SHORT_SUM = 16, 4096, 256
+"""A float32 sum over a vocabulary loses a digit in one chain. With few rows, cutting it short costs little memory."""
 MAX_MERGED_SPLITS = 8
 """One block adds up a tile's splits in turn. More are left to a launch of their own, which has more threads."""
 
@@ -47,11 +49,16 @@ def fragment_layout(tiling: Tiling, transposes: tuple[bool, bool], on_tensor_cor
     return tiling.rows // 2, tiling.columns // 2, *runs
 
 
-def count_blocks(tiling: Tiling, target: Target, shape: tuple[int, ...], depth: int) -> tuple[int, int]:
+def count_blocks(
+    tiling: Tiling, target: Target, shape: tuple[int, ...], depth: int, dtype: np.dtype
+) -> tuple[int, int]:
     """The output's tiles, and the splits of the depth that it takes to give each multiprocessor two blocks."""
     batch, rows, columns = shape
     tiles = batch * blocks_for(rows, tiling.rows) * blocks_for(columns, tiling.columns)
-    return tiles, max(1, min(2 * target.multiprocessors // tiles, depth // MIN_SPLIT_DEPTH))
+    splits = max(1, min(2 * target.multiprocessors // tiles, depth // MIN_SPLIT_DEPTH))
+    if dtype == float32 and rows <= FEW_ROWS and depth > LONG_DEPTH:
+        splits = max(splits, min(depth // SHORT_SUM, SHORT_SUM))
+    return tiles, splits
 
 
 def _fits_twice(tiling: Tiling, target: Target, dtype: np.dtype, out_dtype: np.dtype) -> bool:
@@ -83,7 +90,7 @@ def choose_tiling(
 ) -> Tiling:
     """Large tiles do more arithmetic for each byte loaded. Small ones keep the card busy on small outputs."""
     large, small = _large_and_small(dtype, target, allow_tf32)
-    tiles, splits = count_blocks(large, target, shape, depth)
+    tiles, splits = count_blocks(large, target, shape, depth, dtype)
     if target.compute_capability < (8, 0) and has_tensor_cores(dtype, target.compute_capability):
         written = compute_dtype(dtype) if splits > MAX_MERGED_SPLITS else out_dtype or dtype
         if not _fits_twice(large, target, dtype, written):  # nothing but another block hides a synchronous copy
