@@ -128,7 +128,7 @@ X = normal(16, 64, dtype=tk.float16)
         (lambda: sm90.TensorMap(X, (8, 128)), "box: got rows of 256 bytes"),
         (lambda: sm90.TensorMap(X, (8, 4)), "box: got rows of 8 bytes"),
         (lambda: sm90.TensorMap(X, (8, 8), swizzle=16), "swizzle: got 16"),
-        (lambda: sm90.TensorMap(X[:, :60].copy(), (8, 8)), "`tk.kernel.pad_rows` pads an array"),
+        (lambda: sm90.TensorMap(X[:, :60].copy(), (8, 8)), "`tk.kernel.pad_rows` makes a padded copy"),
         (lambda: sm90.TensorMap(X, (8, 8), start=4), "start: got 4"),
         (lambda: sm90.TensorMap(X, (8, 8), start=8), "reaches element 1031"),
     ],
