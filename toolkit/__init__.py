@@ -193,7 +193,8 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    """What Tab offers. Each public package does the same, which keeps its inner modules out."""
+    return [*__all__, "abs", "all", "any", "max", "min", "sum"]
 
 
 _display.renderers.append(lambda value: _interrupts.import_module("toolkit.viz.displays").bundle(value))

@@ -1,9 +1,13 @@
+import copy
 import threading
 
 import numpy as np
+import pytest
 
 import toolkit as tk
 from toolkit import Partial, Replicate, Shard
+from toolkit.comm.ledger import public_names
+from toolkit.core import registry
 
 MESH = tk.Mesh({"tp": 4})
 
@@ -56,3 +60,62 @@ def test_partial_gradients_are_added_before_they_are_reduced():
     with tk.ledger() as log:
         (x @ w @ w @ w).sum().backward()
     assert [each.collective for each in log.entries] == ["all_reduce"]
+
+
+class Pair(tk.nn.Module):
+    def __init__(self):
+        self.up, self.down = tk.nn.Linear(8, 16, device="meta"), tk.nn.Linear(16, 8, device="meta")
+
+    def forward(self, x):
+        return self.down(self.up(x).relu())
+
+
+def planned(**plan):
+    model = tk.nn.Sequential(Pair(), Pair())
+    return tk.parallelize(model, MESH, **plan)
+
+
+def layers_in(log):
+    return [(entry.phase, entry.layer) for entry in log.entries]
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, tk.to_static, tk.recompute, copy.deepcopy])
+def test_an_entry_names_its_layer_however_the_model_runs(wrap):
+    model = wrap(planned(plan={"*.up": tk.parallel.Colwise("tp"), "*.down": tk.parallel.Rowwise("tp")}))
+    with tk.ledger() as log:
+        model(on_meta((4, 8), Replicate())).sum().backward()
+    assert layers_in(log)[:2] == [("forward", "0.down"), ("forward", "1.down")]
+    assert {layer for phase, layer in layers_in(log) if phase == "backward"} <= {"0.down", "1.down", "0.up", "1.up", ""}
+    assert any(phase == "backward" and layer for phase, layer in layers_in(log))
+    assert repr(log).splitlines()[1].split()[:2] == ["forward", "*.down"]
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, tk.to_static, copy.deepcopy])
+def test_a_parameters_gathers_and_reductions_name_its_owner(wrap):
+    model = wrap(planned(sharded_parameters="tp"))
+    with tk.ledger() as log:
+        model(on_meta((4, 8), Shard(0)).detach()).sum().backward()
+    for collective in ("all_gather", "reduce_scatter"):
+        assert {each.layer for each in log.entries if each.collective == collective} == {
+            *("0.up", "0.down", "1.up", "1.down")
+        }
+
+
+def test_without_a_plan_a_layer_goes_by_its_class_and_an_error_leaves_no_name_behind():
+    norm, x = tk.nn.LayerNorm(16, device="meta"), on_meta((8, 16), Shard(1))
+    with pytest.raises(ValueError):
+        norm(on_meta((8, 12), Shard(1)))
+    with tk.ledger() as log:
+        norm(x), x.reshard([Shard(0)])
+    assert layers_in(log) == [("forward", "LayerNorm"), ("forward", "")]
+
+
+def test_the_table_shows_only_public_names():
+    public = {name for holder in (tk, tk.ops, tk.nn, tk.Tensor) for name in dir(holder)}
+    symbols = "add subtract multiply divide floor_divide remainder power square slice equal not_equal less less_equal"
+    spelled_out = {*symbols.split(), "bitwise_and", "bitwise_or", "bitwise_xor", "random", "split_norm"}
+    shown = {public_names.get(name, name) for name, op in registry.ops.items() if not op.is_users}
+    assert {name.removesuffix("_grad") for name in shown} - public - spelled_out == set()
+    with tk.ledger() as log:
+        tk.nn.MLP(16, 16, device="meta")(on_meta((8, 16), Partial()))
+    assert [row.split()[:3] for row in repr(log).splitlines()[1:-1]] == [["forward", "MLP", "matmul"]]

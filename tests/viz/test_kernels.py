@@ -4,6 +4,7 @@ import pytest
 import toolkit as tk
 from tests.viz.looking import area, read, says, tagged
 from toolkit.devices import device_problem
+from toolkit.viz.style import shortened
 
 cuda = pytest.importorskip("numba.cuda")
 pytestmark = pytest.mark.skipif(bool(device_problem("emulator")), reason="needs NVIDIA's compiler")
@@ -63,3 +64,23 @@ def test_bad_arguments_are_named():
         tk.viz.accesses(profiled(1), "absent")
     with pytest.raises(TypeError, match="functions: got 3"):
         tk.viz.source(3)
+
+
+def test_a_profile_around_cpu_ops_says_what_to_do():
+    with tk.emulator.profile() as profile:
+        tk.ones(4, device="cpu") + 1
+    assert "device='emulator'" in repr(profile)
+
+
+def test_long_lines_are_cut_between_words():
+    assert shortened("store(out, row * width + column, value)", 30) == "store(out, row * width + …"
+    assert shortened("x" * 40, 30) == "x" * 29 + "…"
+
+
+def test_source_lists_a_function_that_another_calls():
+    def caller():
+        return shortened("")
+
+    assert repr(tk.viz.source(caller, callee="shortened")) == repr(tk.viz.source(shortened))
+    with pytest.raises(ValueError, match="callee: got 'absent'"):
+        tk.viz.source(caller, callee="absent")

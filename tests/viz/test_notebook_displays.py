@@ -3,9 +3,11 @@ import sys
 
 import numpy as np
 import pytest
+from IPython.core.completer import Completer
 from IPython.core.formatters import DisplayFormatter
 
 import toolkit as tk
+from tests.viz.looking import says
 
 HOSTILE = tk.Mesh({"<i>$x$": 2})
 
@@ -86,3 +88,55 @@ def test_explore_names_bad_arguments():
         tk.viz.explore("layer_norm_grad")
     with pytest.raises(ValueError, match="matmul: b: got shape"):
         tk.viz.explore("matmul", (2, 3), (4, 5))
+
+
+def test_a_sharded_scalar_shows_its_value_and_sends_nothing():
+    total = tk.shard(np.arange(8, dtype=np.float32), tk.Mesh({"dp": 4}), [tk.Shard(0)], "cpu").sum()
+    for value in (total, total.reshard([tk.Replicate()])):
+        with tk.ledger() as log:
+            data, words = shown(value), says(tk.viz.tensor(value))
+        assert set(data) == {"text/plain"} and data["text/plain"].startswith("Tensor(28., []") and not log.entries
+        assert "The scalar 28." in words and "float32, device cpu" in words
+    assert "partial sum over dp" in repr(total)
+
+
+def test_a_rule_is_shown_without_its_absent_inputs():
+    a = sharded().spec
+    for given, notation in (((a, a), "mk,kn->mn"), ((a, a, tk.sharding.Spec((4,), HOSTILE, [None])), "mk,kn,n->mn")):
+        result = tk.rule("matmul").forward(*given)
+        assert f"matmul: {notation} on" in repr(result) and notation.replace("->", " → ") in says(tk.viz.rule(result))
+
+
+@pytest.mark.parametrize("package", ["viz", "ops", "nn", "models", "parallel", "program", "emulator", "sharding"])
+def test_tab_offers_only_public_names(package):
+    offered = Completer({"tk": tk}).attr_matches(f"tk.{package}.")
+    assert {name.rpartition(".")[2] for name in offered if "__" not in name} == set(getattr(tk, package).__all__)
+
+
+def test_explore_keeps_placements_when_the_mesh_changes():
+    panel = tk.viz.explore("matmul", mesh=tk.Mesh({"dp": 2, "tp": 2}))
+    panel.placements["a"][0].value, panel.placements["b"][1].value = tk.Replicate(), tk.Shard(1)
+    for axes in ({"dp": 2, "tp": 4}, {"dp": 3}, {"dp": 2, "ep": 2, "tp": 2}):
+        panel.mesh.value = tk.Mesh(axes)
+        a, b, _ = panel.result().given
+        assert set(a.placements) == {tk.Replicate()}
+        assert b.placements == tuple(tk.Shard(1) if axis == "tp" else tk.Replicate() for axis in axes)
+
+
+def test_interact_redraws_and_shows_errors():
+    calls = []
+
+    def draw(kind, steps=3):
+        calls.append((kind, steps))
+        return tk.viz.loss_curve([{"<b>": 1}[kind]] * steps)
+
+    panel = tk.viz.interact(draw, kind=["<b>", "<i>"], steps=range(1, 5))
+    before = shown(panel)["image/png"]
+    panel.controls["steps"].value = 4
+    assert calls == [("<b>", 3), ("<b>", 4)] and shown(panel)["image/png"] != before
+    panel.controls["kind"].value = "<i>"
+    assert "KeyError(&#x27;&lt;i&gt;&#x27;)" in panel.message.value and panel.pictures[0].layout.display == "none"
+    with pytest.raises(TypeError, match="steps: got 3, wanted a list"):
+        tk.viz.interact(draw, steps=3)
+    with pytest.raises(TypeError, match="draw: it gave int"):
+        tk.viz.interact(lambda size: size, size=[1, 2])

@@ -47,6 +47,19 @@ def test_dispatch_puts_each_token_in_its_slot_in_its_devices_colour():
     assert {"$f$", "2 slots for each of 2 groups"} <= set(read(figure))
 
 
+@pytest.mark.parametrize(("k", "factor", "groups"), [(4, 3, 1), (4, 3, 2), (4, 3, 8), (1, 0.25, 5), (2, 1, 3)])
+@pytest.mark.parametrize("tokens", [16, 32])
+def test_every_listed_token_keeps_its_number_and_shows_its_group(tokens, k, factor, groups):
+    gates = np.random.default_rng(0).dirichlet(np.ones(4), tokens).astype(np.float32)
+    capacity = tk.ops.moe_capacity(factor, k, tokens, 4, groups)
+    figure = tk.viz.dispatch(dispatched(gates, k=k, capacity=capacity, groups=groups), groups=groups)
+    texts, size = read(figure), -(-tokens // groups)
+    assert [texts.count(str(token)) for token in range(8, tokens)] == [k + 1] * (tokens - 8)
+    brackets = [line.get_ydata() for line in figure.axes[0].lines if str(line.get_gid()).startswith("group")]
+    sizes = [round((ys[-1] - ys[0] + 4) / 14) for ys in brackets]
+    assert sizes == [min(size, tokens - first) for first in range(0, tokens, size) if groups > 1]
+
+
 def test_a_large_dispatch_can_be_read():
     gates = np.random.default_rng(0).random((2048, 64), np.float32)
     assert {"expert 63", "60 slots"} <= set(read(tk.viz.dispatch(dispatched(gates, k=2, capacity=60))))
@@ -76,17 +89,56 @@ def test_causality_skips_tiles_and_a_mask_does_not(causal, visited):
 
 
 @pytest.mark.slow
-def test_the_tiles_drawn_are_those_that_the_kernel_computes():
+@pytest.mark.parametrize(
+    "hiding",
+    [
+        {"causal": True},
+        {"window": 40},
+        {"segment_ids": np.repeat([0, 1, 2], [70, 26, 96])[None]},
+        {"causal": True, "window": 70, "segment_ids": np.repeat([3, 1, 3, 2], [32, 64, 40, 56])[None]},
+    ],
+)
+def test_the_tiles_drawn_are_those_that_the_kernel_computes(hiding):
     if problem := tk.devices.device_problem("emulator"):
         pytest.skip(problem)
-    q = tk.tensor(np.zeros((1, 96, 1, 64), np.float32), device="emulator")
+    q = tk.tensor(np.zeros((1, 192, 1, 64), np.float32), device="emulator")
     products, areas = [], []
-    for causal in (True, False):
+    for options in (hiding, {}):
         with tk.emulator.profile() as profile:
-            tk.ops.attention(q, q, q, causal=causal)
+            tk.ops.attention(q, q, q, **options)
         products.append(max(counts.flops for counts in profile.lines.values()))
-        areas.append(area(tagged(tk.viz.attention_tiles(q, causal=causal), "visited")))
-    assert areas[0] / areas[1] == pytest.approx(products[0] / products[1]) == 2 / 3
+        areas.append(area(tagged(tk.viz.attention_tiles(q, **options), "visited")))
+    assert areas[0] / areas[1] == pytest.approx(products[0] / products[1]) and areas[0] < 0.7 * areas[1]
+
+
+def test_a_window_and_segments_hide_scores_and_skip_tiles():
+    q, ids = placed((1, 128, 1, 8), PAIR, [Replicate()]), np.repeat([0, 1], 64)[None]
+    query, key = np.ogrid[:128, :128]
+    figure = tk.viz.attention_tiles(q, window=16, segment_ids=ids, tile=(16, 16))
+    hidden = (figure.axes[0].images[0].get_array() == 1).all(axis=2)
+    np.testing.assert_array_equal(~hidden, (key <= query) & (key > query - 16) & (key // 64 == query // 64))
+    assert "14 of 64 tiles" in says(figure)
+
+
+def outlined(patches):
+    points = [patch.get_xy().T for patch in patches]
+    return sum(abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2 for x, y in points)
+
+
+@pytest.mark.parametrize("options", [{}, {"zigzag": False}, {"causal": False}, {"window": 100}, {"window": 600}])
+def test_a_ring_shows_each_devices_scores_step_by_step(options):
+    q = placed((1, 1024, 1, 8), tk.Mesh({"cp": 4}), [Shard(1)])
+    query, key = np.ogrid[:1024, :1024]
+    visible = ((key <= query) | (options.get("causal") is False)) & (key > query - options.get("window", 1024))
+    is_zigzag = options in ({}, {"window": 600})
+    owner = np.repeat([0, 1, 2, 3, 3, 2, 1, 0] if is_zigzag else [0, 0, 1, 1, 2, 2, 3, 3], 128)
+    for step in range(4):
+        figure = tk.viz.ring(q, "cp", step, **options)
+        for rank in range(4):
+            scores = visible[np.ix_(owner == rank, owner == (rank - step) % 4)].sum()
+            drawn = outlined(tagged(figure, f"device {rank} now")) * (1024 / 240) ** 2
+            assert abs(drawn - scores) <= 256  # half a score in each row at each edge
+    assert f"{visible[owner == 3].sum():,}" in read(figure) and ("zigzag" in says(figure)) == is_zigzag
 
 
 def test_attention_maps_show_the_chosen_heads():
@@ -117,6 +169,9 @@ def test_a_large_vocabulary_can_be_read(devices):
         (lambda: tk.viz.dispatch(dispatched(capacity=3), groups=2), "groups: got 2"),
         (lambda: tk.viz.traffic(dispatched(capacity=3)), "wanted tokens split"),
         (lambda: tk.viz.attention_heads(placed((4, 4), PAIR, [Shard(0)])), "q: got shape"),
+        (lambda: tk.viz.ring(placed((1, 8, 1, 4), PAIR, [Shard(1)]), "x", 2), "step: got 2"),
+        (lambda: tk.viz.ring(placed((1, 8, 1, 4), PAIR, [Shard(1)]), "cp"), "cp"),
+        (lambda: tk.viz.attention_tiles(placed((1, 8, 1, 4), PAIR, [Shard(1)]), segment_ids=[0]), "segment_ids: got"),
         (lambda: tk.viz.embedding_rows([7], placed((7, 4), PAIR, [Shard(0)])), "ids: got int64 from 7 to 7"),
     ],
 )

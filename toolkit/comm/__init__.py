@@ -25,3 +25,7 @@ on_mpi_mesh(lambda mesh: communicator(mesh).ranks)
 # A rank can fail before it has made its mesh, while the others already wait for it.
 if started_as_ranks():
     end_job_on_error()
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,16 @@ class Cause(NamedTuple):
     op: str
     phase: str
     reason: str
+    layer: str | None = None
+
+    def here(self) -> Cause:
+        """With the layer that runs now, unless it has one: a trace or a replay keeps that of the first run."""
+        return self if self.layer is not None else Cause(self.op, self.phase, self.reason, running_layer.get())
+
+
+running_layer: ContextVar[str] = ContextVar("running_layer", default="")
+public_names: dict[str, str] = {}
+"""For each op that users do not call by its own name, what they do call: see `ops/names.py`."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,8 @@ class Entry:
     """Where the sizes are data: from each rank to each member of its group along the axis, itself included."""
     route: Route | None = field(default=None, repr=False)
     """Of moves from one device to another: who sends what to whom."""
+    layer: str = field(default="", compare=False)
+    """The innermost layer, or a parameter's owner: its path in a model that has a plan, and otherwise its class."""
 
     @property
     def bytes_per_device(self) -> int:
@@ -62,23 +75,37 @@ class Ledger(Displayable):
         return sum(entry.bytes_per_device for entry in self.entries)
 
     def _groups(self) -> dict[tuple[str, ...], list[Entry]]:
-        """Entries that differ only in size, by pass, op, collective, mesh axis and reason."""
+        """Entries that differ only in size and layer, by pass, op, collective, mesh axis and reason."""
         groups: dict[tuple[str, ...], list[Entry]] = {}
         for entry in self.entries:
-            key = (entry.phase, entry.op, entry.collective, entry.mesh_axis, entry.reason)
-            groups.setdefault(key, []).append(entry)
+            op = public_names.get(entry.op, entry.op)
+            groups.setdefault((entry.phase, op, entry.collective, entry.mesh_axis, entry.reason), []).append(entry)
         return groups
 
     def _rows(self) -> list[tuple[str, ...]]:
-        rows: list[tuple[str, ...]] = [("pass", "op", "collective", "axis", "calls", "bytes/device", "reason")]
-        for (*labels, reason), entries in self._groups().items():
+        rows = [("pass", "layer", "op", "collective", "axis", "calls", "bytes/device", "reason")]
+        for (phase, op, collective, axis, reason), entries in self._groups().items():
             size = sum(entry.bytes_per_device for entry in entries)
-            rows.append((*labels, str(len(entries)), f"{size:,}", reason))
-        rows.append(("total", "", "", "", str(len(self.entries)), f"{self.bytes_per_device:,}", ""))
-        return rows
+            rows.append((phase, layers_of(entries), op, collective, axis, str(len(entries)), f"{size:,}", reason))
+        rows.append(("total", "", "", "", "", str(len(self.entries)), f"{self.bytes_per_device:,}", ""))
+        has_layers = any(entry.layer for entry in self.entries)
+        return [row if has_layers else row[:1] + row[2:] for row in rows]
 
     def __repr__(self) -> str:
-        return table(self._rows(), "<<<<>><")
+        rows = self._rows()
+        return table(rows, ">><".rjust(len(rows[0]), "<"))
+
+
+def layers_of(entries: Sequence[Entry]) -> str:
+    """Paths that differ only in numbers are one, as ``blocks.*.mlp``. Of more than two, the costliest is named."""
+    kinds: dict[str, list[Entry]] = {}
+    for entry in (entry for entry in entries if entry.layer):
+        kinds.setdefault(re.sub(r"(?<![^.])\d+(?![^.])", "*", entry.layer), []).append(entry)
+    sizes = {
+        some[0].layer if len({each.layer for each in some}) == 1 else kind: sum(each.total_bytes for each in some)
+        for kind, some in kinds.items()
+    }
+    return ", ".join(sizes) if len(sizes) <= 2 else f"{max(sizes, key=sizes.__getitem__)} and {len(sizes) - 1} more"
 
 
 def table(rows: Sequence[Sequence[str]], sides: str) -> str:
@@ -107,9 +134,8 @@ def ledger() -> Iterator[Ledger]:
 def entry_for(step: Step | Route | Exchange, total_bytes: int, cause: Cause) -> Entry:
     axis = step.source.mesh.axis_names[step.dim]
     route = step if isinstance(step, Route) else None
-    return Entry(
-        cause.op, cause.phase, step.kind, axis, total_bytes, cause.reason, step.source, step.target, None, route
-    )
+    op, phase, reason, layer = cause
+    return Entry(op, phase, step.kind, axis, total_bytes, reason, step.source, step.target, None, route, layer or "")
 
 
 def record(step: Step | Route | Exchange, total_bytes: int, cause: Cause) -> None:

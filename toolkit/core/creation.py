@@ -158,7 +158,7 @@ def _leaf(made: Tensor, requires_grad: bool) -> Tensor:
 
 def reduce_for_pickle(source: Tensor) -> tuple[Any, ...]:
     values = None if source.device == "meta" else source.numpy()
-    state = source.requires_grad, source._is_frozen, source._sliced
+    state = source.requires_grad, source._is_frozen, source._sliced, source._layer
     return _rebuild, (values, source.spec, source.dtype, source.device, *state)
 
 
@@ -170,10 +170,11 @@ def _rebuild(
     trained: bool,
     frozen: bool = False,
     sliced: tuple[str, ...] = (),
+    layer: str = "",
 ) -> Tensor:
     target = get_device(device)
     made = Tensor(spec, dtype, target, []) if values is None else _distribute(values, spec, target)
-    made._is_parameter, made._sliced = frozen, sliced
+    made._is_parameter, made._sliced, made._layer = frozen, sliced, layer
     return _leaf(made, trained)
 
 

@@ -27,7 +27,7 @@ def exchange_rows(rows: Tensor, counts: Tensor, route: Exchange, is_return: bool
 
 
 def take_exchange(route: Exchange, cause: ledger.Cause, rows: Tensor, counts: Tensor) -> Tensor:
-    moved = Tensor(route.target, rows.dtype, rows._device, [])
+    moved, cause = Tensor(route.target, rows.dtype, rows._device, []), cause.here()
     if tracing := recorder.get():
         tracing.exchange(route, cause, rows, counts, moved)
     elif rows._pieces:

@@ -20,9 +20,8 @@ from toolkit.sharding.reshard import Step
 
 MAX_BUCKET_BYTES = 25 << 20  # as in PyTorch's DistributedDataParallel
 MIN_BUCKETS = 16  # so that a small model's reductions overlap too
-_CAUSE = ledger.Cause("grad", "backward", PLACED_LIKE_ITS_TENSOR)
 
-Placing = Generator[tuple[Step, Tensor, np.dtype], Tensor, Any]
+Placing = Generator[tuple[Step, ledger.Cause, Tensor, np.dtype], Tensor, Any]
 """Yields each collective that it needs, is sent the result, and returns the gradient."""
 
 
@@ -39,13 +38,13 @@ def reducing(leaf: Tensor, terms: Sequence[Any]) -> Placing:
     by_stage: dict[int, list[Any]] = {}
     for term in terms:
         by_stage.setdefault(term.mesh.chunk if term.mesh else -1, []).append(term)
-    reduced = []
+    reduced, cause = [], ledger.Cause("grad", "backward", PLACED_LIKE_ITS_TENSOR, leaf._layer)
     for term in map(sum_of, by_stage.values()):
         if isinstance(term, Tensor) and term.spec.mesh is not ONE_DEVICE and not leaf.spec.varying:
             target = leaf.spec.on(term.spec.mesh)
             wanted = float32 if leaf.dtype in HALVES and target.partial else leaf.dtype
             for step, dtype in typed_steps(term.spec, target, term.dtype, wanted):
-                term = (yield step, term, dtype) if step.communicates else take_step(step, _CAUSE, term, dtype)
+                term = (yield step, cause, term, dtype) if step.communicates else take_step(step, cause, term, dtype)
         reduced.append(term)
     return reduced
 
@@ -82,9 +81,7 @@ class Reducer:
             except StopIteration as end:
                 self._done[key] = end.value
         with buckets.together():
-            self._started = [
-                (key, work, take_step(step, _CAUSE, term, dtype)) for key, work, (step, term, dtype) in requests
-            ]
+            self._started = [(key, work, take_step(*request)) for key, work, request in requests]
 
     def finish(self) -> dict[Any, Any]:
         """The gradients, by leaf or key."""

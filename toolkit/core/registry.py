@@ -6,6 +6,8 @@ import difflib
 import warnings
 from typing import Any
 
+from toolkit.comm.ledger import public_names
+
 ops: dict[str, Any] = {}
 _namesakes: dict[str, Any] = {}  # users' ops that have a built-in one's name
 _FIRST_RELEASE = """
@@ -26,6 +28,7 @@ def register(op: Any) -> None:
     """A user's op replaces their earlier one of that name, as when a notebook cell is run again, but none of ours."""
     if op.name in ops and not ops[op.name].is_users:
         _namesakes[op.name] = op
+        public_names.pop(op.name, None)  # or theirs would be shown under another name
     else:
         ops[op.name] = op
 

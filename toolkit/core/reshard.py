@@ -13,7 +13,7 @@ import numpy as np
 from toolkit.comm import buckets, communicator, ledger
 from toolkit.comm.base import Transfer
 from toolkit.core.recording import note_step, recorder
-from toolkit.core.tape import is_recorded, no_grad, phase, record
+from toolkit.core.tape import is_recorded, no_grad, phase, record, setting
 from toolkit.core.tensor import Tensor
 from toolkit.dtypes import HALVES, compute_dtype, float32
 from toolkit.sharding import Mesh, Partial, Replicate, Spec
@@ -59,7 +59,7 @@ def transfer(source: Tensor, target: Spec, cause: ledger.Cause, summed_to: np.dt
 
 
 def take_step(step: Step | Route, cause: ledger.Cause, source: Tensor, dtype: np.dtype) -> Tensor:
-    moved, device = Tensor(step.target, dtype, source._device, []), source._device
+    moved, device, cause = Tensor(step.target, dtype, source._device, []), source._device, cause.here()
     if tracing := recorder.get():
         tracing.reshard(step, cause, source, moved)
     else:
@@ -277,6 +277,13 @@ def gather(source: Tensor, op: str = "numpy", reason: str = "the host reads the 
 
 
 def place_gradient(grad: Tensor, leaf: Tensor) -> Tensor:
+    if not leaf._layer:
+        return _placed_like(grad, leaf)
+    with setting(ledger.running_layer, leaf._layer):
+        return _placed_like(grad, leaf)
+
+
+def _placed_like(grad: Tensor, leaf: Tensor) -> Tensor:
     reason = PLACED_LIKE_ITS_TENSOR
     if leaf.mesh is not None:
         placed = move_gradient(grad, leaf.spec, leaf.dtype, "grad", reason)

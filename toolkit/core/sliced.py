@@ -59,7 +59,7 @@ def end_trail() -> None:
 def _start(leaf: Tensor, op: str, in_phase: str) -> Tensor:
     target = leaf.spec.replicated_along(map(leaf.spec.mesh.dim, leaf._sliced))
     with buckets.together():
-        copy = transfer(leaf, target, ledger.Cause(op, in_phase, GATHERED_FOR_USE))
+        copy = transfer(leaf, target, ledger.Cause(op, in_phase, GATHERED_FOR_USE, leaf._layer))
     copy._version.origin = Origin(leaf, leaf._version.writes, target)
     return copy
 

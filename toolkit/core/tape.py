@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from toolkit.comm.ledger import running_layer
 from toolkit.core.gradient_sums import gathered, terms_in, total_of
 from toolkit.core.recording import ReplayLog
 from toolkit.core.tensor import Tensor, clock
@@ -40,6 +41,7 @@ class Node:
         "backward",
         "edges",
         "is_passed",
+        "layer",
         "log",
         "name",
         "only_places",
@@ -52,6 +54,7 @@ class Node:
     def __init__(self, name: str, inputs: Sequence[Any], output_count: int, backward: Callable[..., Any]) -> None:
         self.name, self.output_count, self.time = name, output_count, next(clock)
         self.backward: Callable[..., Any] | None = backward
+        self.layer = running_layer.get()
         self.edges = []
         for value in inputs:
             self.edges.append(edge_of(value))
@@ -169,7 +172,13 @@ def propagate(
 
     restored = _Restored()
     awaited = sorted(complete_at.items(), key=lambda pair: pair[1]) if complete_at else []
-    with no_grad(), setting(phase, "backward"), setting(retaining, retain_graph), contextlib.closing(restored):
+    with (
+        no_grad(),
+        setting(phase, "backward"),
+        setting(retaining, retain_graph),
+        setting(running_layer, ""),
+        contextlib.closing(restored),
+    ):
         send([edge_of(root) for root in roots], grads)
         while latest_first:
             node = heapq.heappop(latest_first)[1]
@@ -180,6 +189,7 @@ def propagate(
                 )
             if restored or node.log:
                 restored.move_to(node)
+            running_layer.set(node.layer)
             totals = waiting.pop(node)
             for index in range(node.output_count):
                 totals[index] = total_of(totals[index])
@@ -193,6 +203,7 @@ def propagate(
             while awaited and on_leaf and (not latest_first or awaited[-1][1] > -latest_first[0][0]):
                 if (leaf := awaited.pop()[0]) in reached:
                     on_leaf(leaf, terms_in(reached.pop(leaf)))
+        running_layer.set("")
         for leaf in [edge for edge in reversed(reached) if type(edge) is not tuple] if on_leaf else ():
             on_leaf(leaf, terms_in(reached.pop(leaf)))  # type: ignore[misc]
         return [(edge, total_of(each)) for edge, each in reached.items()]

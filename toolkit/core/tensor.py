@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import itertools
 import math
 import numbers
@@ -84,7 +85,7 @@ class Tensor(MathMethods, Displayable):
 
     __slots__ = (
         *("__weakref__", "_device", "_node", "_output_index", "_pieces", "_requires_grad", "_reshards", "_version"),
-        *("_grad", "_is_parameter", "_listing", "_sliced", "dtype", "spec"),
+        *("_grad", "_is_parameter", "_layer", "_listing", "_sliced", "dtype", "spec"),
     )
     __array_priority__ = 1000  # so that `array + tensor` is ours to answer
 
@@ -94,6 +95,7 @@ class Tensor(MathMethods, Displayable):
         self.spec, self.dtype = spec, dtype
         self._grad: Any = None
         self._is_parameter = False  # true of a leaf that has asked for a gradient, even once it is frozen
+        self._layer = ""  # for the ledger: the layer that owns it, in a model that has a plan
         self._listing: Any = None  # see `nn/ownership.py`
         self._sliced: tuple[str, ...] = ()  # the mesh axes whose splits only store it: see `core/sliced.py`
         self._device = device
@@ -400,11 +402,20 @@ class Tensor(MathMethods, Displayable):
 
     def __repr__(self) -> str:
         details = f"dtype={self.dtype}, device={self.device!r}" + ", requires_grad=True" * self._requires_grad
-        # Values of a sharded tensor are left out: showing them would start a collective.
         is_traced = recorder.get() or not isinstance(self._pieces, Sequence)
-        if self.mesh is not None or not self._pieces or is_traced:
-            return f"Tensor({self.spec}{f' on {self.mesh}' if self.mesh else ''}, {details})"
-        return f"Tensor({np.array2string(self.numpy(), separator=', ', prefix='Tensor(', threshold=200)}, {details})"
+        values = None if is_traced or not self._pieces else self._values_to_show()
+        parts = [] if values is None else [np.array2string(values, separator=", ", prefix="Tensor(", threshold=200)]
+        if self.mesh is not None or values is None:
+            parts.append(f"{self.spec}{f' on {self.mesh}' if self.mesh else ''}")
+        return f"Tensor({', '.join(parts)}, {details})"
+
+    def _values_to_show(self) -> np.ndarray | None:
+        """On a mesh, only a scalar's, and only if no other process has to take part. No ledger counts the reading."""
+        if self.mesh is None:
+            return self.numpy()
+        if self.ndim or self.spec.varying or (self.spec.partial and self.mesh.comm != "local"):
+            return None
+        return contextvars.Context().run(self.numpy) if self.spec.partial else self._device.download(self._pieces[0])
 
 
 def _check_readable() -> None:

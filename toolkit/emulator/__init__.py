@@ -6,3 +6,7 @@ from toolkit.jit.errors import KernelError
 from toolkit.jit.tensor_map import TensorMap
 
 __all__ = ["KernelError", "Profile", "TensorMap", "launch", "profile"]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -184,7 +184,7 @@ class Profile(Displayable):
         lines = self.lines
         costliest = sorted(lines, key=lambda line: -_cost(lines[line]))[:LINES_SHOWN]
         line_rows = [
-            [os.path.basename(str(line)), *_cells(lines[line]), linecache.getline(*line).strip()[:60]]
+            [os.path.basename(str(line)), *_cells(lines[line]), linecache.getline(*line).strip()]
             for line in sorted(costliest)
         ]
         heading = "line" if len(lines) <= LINES_SHOWN else f"line (top {LINES_SHOWN} of {len(lines)})"
@@ -195,7 +195,7 @@ class Profile(Displayable):
 
     def __repr__(self) -> str:
         if not self.launches:
-            return "Profile of no launches"
+            return "Profile of no launches: only the emulator's are counted, so make the tensors with device='emulator'"
         kernels, lines = self._tables()
         return f"{_table(kernels)}\n\n{_table(lines, left_aligned=(0, len(COLUMNS) + 1))}"
 

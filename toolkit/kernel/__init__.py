@@ -131,3 +131,7 @@ __all__ = [
     "warp_sum",
     "where",
 ]
+
+
+def __dir__() -> list[str]:
+    return [] if _problem else __all__

@@ -5,3 +5,7 @@ from toolkit.models.decoder import Decoder
 from toolkit.models.pretrained import family_plan, from_config, from_pretrained
 
 __all__ = ["Decoder", "DecoderConfig", "LatentConfig", "family_plan", "from_config", "from_pretrained"]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -12,6 +12,7 @@ import numpy as np
 from toolkit import ops
 from toolkit.core.arguments import check_shape
 from toolkit.core.creation import as_tensors
+from toolkit.core.reshard import move
 from toolkit.core.rules import rule
 from toolkit.core.tape import setting
 from toolkit.core.tensor import Tensor
@@ -162,6 +163,7 @@ class Decoder(LanguageModel):
     def _embedded(self, ids: Tensor, positions: Tensor | None) -> Tensor:
         config, x = self.config, self._placed("embedded", self.tokens(ids))
         if config.padding_idx is not None and x.requires_grad:
+            x = move(x, x.spec.reduced(), "embedding", "each device has a part of the table")  # once, for both uses
             x = where((ids == config.padding_idx).unsqueeze(2), x.detach(), x)
         if self.positions is not None and positions is not None:
             x = x + ops.embedding(positions, self._used("positions"))

@@ -47,3 +47,7 @@ __all__ = [
     "clip_grad_norm_",
     "load_gpt2",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

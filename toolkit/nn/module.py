@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from toolkit.comm.ledger import running_layer
 from toolkit.core.creation import as_tensors, tensor
 from toolkit.core.reshard import onto
 from toolkit.core.sliced import gathered
@@ -70,6 +71,7 @@ class Module:
     reshard_points: tuple[str, ...] = ()
     """The names that `forward` gives to `reshard_point`."""
     _untraced = ()  # tells `to_static` that a trace may depend on any attribute
+    _planned_path = ""  # in the model that last got a plan
     _constraints: Mapping[str, Constraint] = {}
     _stage: Mesh | None = None  # of the layer with which a pipeline stage begins
     _context: tuple[str, str] | None = None  # the mesh axis and the method of the attention inside it
@@ -82,11 +84,19 @@ class Module:
     _weight_axes: tuple[int, int] | None = None  # those of `weight` along which its outputs and its inputs begin
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._is_planned:
-            return self._call_as_planned(args, kwargs)
-        if self._hooks:
-            return call_with_hooks(self, args, kwargs)
-        return self.forward(*args, **kwargs)  # type: ignore[attr-defined]
+        token = running_layer.set(self._planned_path or type(self).__name__)
+        try:
+            if self._is_planned:
+                return self._call_as_planned(args, kwargs)
+            if self._hooks:
+                return call_with_hooks(self, args, kwargs)
+            return self.forward(*args, **kwargs)  # type: ignore[attr-defined]
+        finally:
+            running_layer.reset(token)
+
+    def _running(self) -> contextlib.AbstractContextManager[None]:
+        """For the ledger, where its work is done without a call."""
+        return setting(running_layer, self._planned_path or type(self).__name__)
 
     def _call_as_planned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args:
@@ -292,6 +302,7 @@ class Module:
             for value in (slot.tensor for slot in slots):
                 if id(value) not in replaced:
                     replaced[id(value)] = new = replace(value)
+                    new._layer = value._layer
                     if value._is_parameter:
                         new.requires_grad, new._is_parameter = value.requires_grad, True
                         new._sliced = new._sliced or (value._sliced if new.spec == value.spec and keeps_slices else ())
@@ -309,9 +320,10 @@ class Module:
         return self._placed(name, value)
 
     def _placed(self, point: str, value: Any) -> Any:
-        return (
-            constrained(value, self._constraints[point], type(self).__name__) if point in self._constraints else value
-        )
+        if point not in self._constraints:
+            return value
+        with self._running():
+            return constrained(value, self._constraints[point], type(self).__name__)
 
     def _note_plan(self) -> None:
         self._is_planned = bool(self._stage or self._context or any(end in self._constraints for end in ENDS))

@@ -38,11 +38,14 @@ class Stream(NamedTuple):
             if runs_plainly(norm, LayerNorm) and len(norm.normalized_shape) == 1:
                 key, attrs = self._dropping()
                 parameters = norm._used("weight"), norm._used("bias")
-                return add_layer_norm_op(self.update, self.residual, key, *parameters, epsilon=norm.eps, **attrs)[:2]
+                with norm._running():
+                    fused = add_layer_norm_op(self.update, self.residual, key, *parameters, epsilon=norm.eps, **attrs)
+                return fused[:2]
             if runs_plainly(norm, RMSNorm):
                 update, residual, _ = Stream(self.total()) if self.rate else self
                 pair = (update, None) if residual is None else (residual, update)  # the stream's placement wins
-                return rms_norm_op(pair[0], norm._used("weight"), pair[1], epsilon=norm.eps, in_stream=True)
+                with norm._running():
+                    return rms_norm_op(pair[0], norm._used("weight"), pair[1], epsilon=norm.eps, in_stream=True)
         total = self.total()
         return norm(total), total
 
@@ -69,5 +72,6 @@ def through_blocks(stream: Stream, blocks: Sequence[Any], kind: Any, recomputes:
             if recomputes or not runs_plainly(block, kind):
                 stream = Stream((recompute(block) if recomputes else block)(stream.total(), *args))
             else:
-                stream = block._extend(stream, *args)
+                with block._running():
+                    stream = block._extend(stream, *args)
         return stream.total() if norm is None else stream.normalised(norm)[0]

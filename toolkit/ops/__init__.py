@@ -7,6 +7,7 @@ import toolkit.ops.loss.padded_logits.op
 import toolkit.ops.matmul.feed_forward
 import toolkit.ops.methods
 import toolkit.ops.moe.assign.op
+import toolkit.ops.names
 import toolkit.ops.norm.add_norm.op
 import toolkit.ops.norm.residual.op
 import toolkit.ops.optim.clip.op
@@ -98,3 +99,7 @@ __all__ = [
     "ulysses_attention",
     "zigzag_order",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -38,3 +38,7 @@ __all__ = [
     "preset",
     "schedule",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

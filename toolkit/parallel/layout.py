@@ -151,3 +151,7 @@ class Layout:
             layer._constraints, layer._context = self.constraints[id(layer)], self.contexts.get(id(layer))
             layer._stage = self.mesh.stage(*self.entries[id(layer)]) if id(layer) in self.entries else None
             layer._note_plan()
+        for path, layer in reversed(list(self.model.named_modules())):  # one that is shared keeps its first path
+            layer._planned_path = path
+        for slot in reversed(self.model._slots()):
+            slot.tensor._layer = slot.module._planned_path or type(slot.module).__name__

@@ -31,7 +31,7 @@ def twin_of(model: Module, keeps_plan: bool = True) -> Module:
         old = slot.tensor
         new = twins[id(old)] = shaped(old.spec if keeps_plan else replicated(old.shape), old.dtype)
         new._requires_grad, new._is_parameter = old._requires_grad and old._node is None, old._is_parameter
-        new._sliced = old._sliced if keeps_plan else ()
+        new._sliced, new._layer = old._sliced if keeps_plan else (), old._layer
     twin = copy.deepcopy(model, twins)
     for _, layer in () if keeps_plan else twin.named_modules():
         layer._constraints, layer._stage, layer._context, layer._stages = {}, None, None, ()

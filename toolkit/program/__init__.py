@@ -29,3 +29,7 @@ __all__ = [
     "run_program",
     "run_program_grad",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

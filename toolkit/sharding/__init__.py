@@ -6,3 +6,7 @@ from toolkit.sharding.rules import einsum_rule
 from toolkit.sharding.spec import Spec
 
 __all__ = ["Mesh", "Partial", "Replicate", "Shard", "Spec", "einsum_rule"]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -33,6 +33,16 @@ class RuleResult(Displayable):
     def named(self, op: str, names: Sequence[str]) -> RuleResult:
         return dataclasses.replace(self, op=op, names=tuple(names))
 
+    def _shown_notation(self) -> str:
+        """Without the terms of absent inputs and outputs."""
+        sides = [side.split(",") for side in self.notation.split("->")]
+        if list(map(len, sides)) != [len(self.inputs), len(self.outputs)]:
+            return self.notation
+        return "->".join(
+            ",".join(term for term, spec in zip(terms, specs, strict=True) if spec is not None)
+            for terms, specs in zip(sides, (self.inputs, self.outputs), strict=True)
+        )
+
     def __repr__(self) -> str:
         """The notation, then a line for each tensor: where it is, and how and why it moves."""
         count = len(self.inputs)
@@ -45,7 +55,7 @@ class RuleResult(Displayable):
         rows += [(f"-> {name}", str(spec)) for name, spec in zip(names[count:], self.outputs, strict=True) if spec]
         mesh = next(spec.mesh for spec in self.inputs if spec)
         width = max(len(name) for name, _ in rows)
-        title = f"{self.op}: {self.notation} on {mesh}" if self.notation else f"{self.op} on {mesh}"
+        title = f"{self.op}: {self._shown_notation()} on {mesh}" if self.notation else f"{self.op} on {mesh}"
         return "\n".join([title, *(f"  {name:{width}}  {text}" for name, text in rows)])
 
 

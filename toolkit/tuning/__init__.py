@@ -5,3 +5,7 @@ from toolkit.tuning.choosing import use, variants
 from toolkit.tuning.tuner import tune
 
 __all__ = ["Sample", "Variant", "Variants", "tune", "use", "variants"]
+
+
+def __dir__() -> list[str]:
+    return __all__

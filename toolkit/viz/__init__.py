@@ -8,12 +8,14 @@ from toolkit.viz.experts import expert_load
 from toolkit.viz.exploring import explore
 from toolkit.viz.figures import panels
 from toolkit.viz.holding import holdings
+from toolkit.viz.interacting import interact
 from toolkit.viz.ledgers import ledger
 from toolkit.viz.listings import source
 from toolkit.viz.meshes import mesh
 from toolkit.viz.profiles import profile, roofline
 from toolkit.viz.programs import memory, program
 from toolkit.viz.reshards import reshard
+from toolkit.viz.rings import ring
 from toolkit.viz.rules import rule
 from toolkit.viz.style import device_color
 from toolkit.viz.tensors import tensor
@@ -34,6 +36,7 @@ __all__ = [
     "expert_load",
     "explore",
     "holdings",
+    "interact",
     "ledger",
     "loss_curve",
     "memory",
@@ -42,6 +45,7 @@ __all__ = [
     "profile",
     "program",
     "reshard",
+    "ring",
     "roofline",
     "rule",
     "source",
@@ -49,3 +53,7 @@ __all__ = [
     "timeline",
     "traffic",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

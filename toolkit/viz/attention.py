@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -26,6 +26,29 @@ from toolkit.viz.tensors import label_axes
 
 AXES = ("batch", "position", "head", "size")
 SIDE, MAX_PIXELS, MAX_TILE_LINES, MAX_MAPS, MAX_LABELS = 220, 512, 64, 16, 32
+SEGMENT_CHUNK = 32  # as in ops/attention/cuda_limits.py, which needs numba-cuda
+
+
+class _Sight(NamedTuple):
+    """What hides keys from queries, a mask apart."""
+
+    queries: int
+    keys: int
+    offset: int | None
+    window: int | None
+    ids: tuple[np.ndarray, np.ndarray] | None
+
+    def key_range(self, shard: int, first: int, stop: int) -> tuple[int, int]:
+        """The keys that the kernel visits for these queries. It knows segments only by chunks."""
+        end = self.keys if self.offset is None else min(max(stop + self.offset, 0), self.keys)
+        start = 0 if self.window is None else max(first + (self.offset or 0) + 1 - self.window, 0)
+        if self.ids is None:
+            return start, end
+        edges, chunks = np.arange(0, self.keys, SEGMENT_CHUNK), range(first - (first - shard) % SEGMENT_CHUNK, stop)
+        lows, highs = np.minimum.reduceat(self.ids[1], edges), np.maximum.reduceat(self.ids[1], edges)
+        owns = (self.ids[0][each : each + SEGMENT_CHUNK] for each in chunks[::SEGMENT_CHUNK])
+        met = edges[np.any([(lows <= own.max()) & (highs >= own.min()) for own in owns], axis=0)]
+        return (max(start, met[0]), min(end, met[-1] + SEGMENT_CHUNK)) if met.size else (0, 0)
 
 
 def attention_heads(q: Tensor | Spec, k: Tensor | Spec | None = None, *, ax: Axes | None = None) -> Figure:
@@ -53,8 +76,10 @@ def attention_tiles(
     *,
     tile: tuple[int, int] | None = None,
     ax: Axes | None = None,
+    window: int | None = None,
+    segment_ids: Any = None,
 ) -> Figure:
-    """For the first head: the scores that count, and the tiles that the forward CUDA kernel computes and skips.
+    """For the first sequence and head: the scores that count, and the tiles that the forward CUDA kernel computes.
 
     The arguments are those of `tk.ops.attention`. `tile` is a warp's queries and the keys of a step; by default they
     are what the launcher chooses on compute capability 8.0, which needs numba-cuda.
@@ -66,21 +91,29 @@ def attention_tiles(
         check_integer(f"{name}'s length", each.shape[1], least=1)
     queries, keys = spec.shape[1], key_spec.shape[1]
     offset = causal_offset(causal, queries, keys)
+    if window is not None and offset is None and queries != keys:
+        raise ValueError(f"causal: with a window, {queries} queries and {keys} keys, wanted True or 'last'")
+    sight = _Sight(
+        queries, keys, offset if window is None else offset or 0, window, _first_ids(segment_ids, queries, keys)
+    )
+    if window is not None:
+        check_integer("window", window, least=1)
     rows, columns = (check_integer("tile", each, least=1) for each in tile or _launchers_tile(q, spec))
     aspect = min(max(keys / queries, 0.4), 2.5)
     seen = Box(0, 0, SIDE * min(aspect, 1.2), SIDE * min(aspect, 1.2) / aspect)
     tiles = seen._replace(x=seen.right + 60)
 
     canvas = Canvas(ax)
-    canvas.image(seen, np.array([to_rgb("white"), to_rgb(SLATE)])[_visible(queries, keys, mask, offset).astype(int)])
+    canvas.image(seen, np.array([to_rgb("white"), to_rgb(SLATE)])[_visible(sight, mask).astype(int)])
     visited = total = 0
     owners = {spec.region(rank)[0][1]: rank for rank in reversed(range(spec.mesh.size)) if spec.region(rank)[1][1]}
     is_fine = max(queries / rows, keys / columns) > MAX_TILE_LINES
-    for shard, first, stop, steps in _tile_rows(spec, keys, offset, rows, columns):
+    for shard, first, stop, start, end in _tile_rows(spec, sight, rows, columns):
         band, across = tiles.part(0, first / queries, 1, (stop - first) / queries), -(-keys // columns)
         color = device_color(owners.get(shard, 0))
-        canvas.box(band.part(0, 0, min(steps * columns / keys, 1), 1), color, gid="visited")
-        visited, total = visited + steps, total + across
+        left = min(start * columns / keys, 1)
+        canvas.box(band.part(left, 0, min(end * columns / keys, 1) - left, 1), color, gid="visited")
+        visited, total = visited + end - start, total + across
         if not is_fine:
             canvas.line([band[:2], (band.right, band.y)], MUTED, 0.4)
     for start in () if is_fine else range(columns, keys, columns):
@@ -94,7 +127,7 @@ def attention_tiles(
     legend += [({"fill": device_color(0)}, "computed, in the device's colour")]
     canvas.legend([*legend, ({"fill": "white", "edge": LINE}, "hidden, or skipped")])
     if mask is not None:
-        canvas.note("Only causality skips tiles. A mask is applied to scores that have been computed.")
+        canvas.note("Causality, windows and segments skip tiles. A mask is applied to scores already computed.")
     return canvas.finish("Tiles visited and skipped", f"{visited:,} of {total:,} tiles of a head are computed")
 
 
@@ -109,18 +142,34 @@ def _launchers_tile(q: Any, spec: Spec) -> tuple[int, int]:
     return tiling.warp_rows, tiling.step
 
 
-def _tile_rows(spec: Spec, keys: int, offset: int | None, rows: int, columns: int) -> Iterator[tuple[int, ...]]:
-    """Each warp's shard, its queries, and the steps up to the last key that one of them sees."""
+def _first_ids(segment_ids: Any, queries: int, keys: int) -> tuple[np.ndarray, np.ndarray] | None:
+    if segment_ids is None:
+        return None
+    is_pair = isinstance(segment_ids, tuple | list) and len(segment_ids) == 2 and values_of(segment_ids[0]).ndim == 2
+    found = [values_of(each) for each in (segment_ids if is_pair else [segment_ids] * 2)]
+    for ids, length in zip(found, (queries, keys), strict=True):
+        if ids.ndim != 2 or ids.shape[1] != length or not len(ids):
+            raise ValueError(f"segment_ids: got shape {ids.shape}, wanted [batch, {length}]")
+    return found[0][0], found[1][0]
+
+
+def _tile_rows(spec: Spec, sight: _Sight, rows: int, columns: int) -> Iterator[tuple[int, ...]]:
+    """Each warp's shard, its queries, and its first step and the end of its steps."""
     for shard, shard_stop in cuts([spec], 1):
         for first in range(shard, shard_stop, rows):
             stop = min(first + rows, shard_stop)
-            keys_seen = keys if offset is None else min(max(stop + offset, 0), keys)
-            yield shard, first, stop, -(-keys_seen // columns)
+            start, end = sight.key_range(shard, first, stop)
+            yield shard, first, stop, *((start // columns, -(-end // columns)) if start < end else (0, 0))
 
 
-def _visible(queries: int, keys: int, mask: Any, offset: int | None) -> np.ndarray:
+def _visible(sight: _Sight, mask: Any) -> np.ndarray:
+    queries, keys, offset, window, ids = sight
     query, key = np.ix_(*(np.linspace(0, n - 1, min(n, MAX_PIXELS)).round().astype(int) for n in (queries, keys)))
     visible = key <= query + (keys if offset is None else offset)
+    if window is not None:
+        visible &= key > query + (offset or 0) - window
+    if ids is not None:
+        visible &= ids[0][query] == ids[1][key]
     if mask is None:
         return visible
     values = np.atleast_2d(values_of(mask))

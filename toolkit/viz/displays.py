@@ -29,7 +29,7 @@ def bundle(value: Any) -> Bundle | None:
     """The MIME data and its metadata, or None if the plain repr says it all."""
     if isinstance(value, Mesh):
         return picture_bundle(mesh(value))
-    if isinstance(value, Tensor) and value.mesh is not None:
+    if isinstance(value, Tensor) and value.mesh is not None and value.ndim:
         return picture_bundle(tensor(value))
     if isinstance(value, RuleResult):
         return picture_bundle(rule(value))

@@ -18,13 +18,13 @@ from toolkit.sharding.placements import Placement
 from toolkit.sharding.result import RuleResult
 from toolkit.sharding.spec import replicated
 from toolkit.viz.dispatching import dispatch
+from toolkit.viz.interacting import SLIDER, LivePictures
 from toolkit.viz.reading import check_type, mesh_name, values_of
 from toolkit.viz.rules import rule
-from toolkit.viz.style import RED, shortened
+from toolkit.viz.style import shortened
 
 Shapes = Sequence[tuple[int, ...] | None]
 DISPATCH = "moe_gate_dispatch"
-WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 MESHES = [{"dp": 2}, {"dp": 3}, {"dp": 4}, {"dp": 2, "tp": 2}, {"dp": 2, "tp": 4}, {"dp": 2, "ep": 2, "tp": 2}]
 EXAMPLES: dict[str, Shapes] = {
     "add": [(8, 12), (12,)],
@@ -33,6 +33,7 @@ EXAMPLES: dict[str, Shapes] = {
     "fast_ln": [(8, 12), (12,), (12,)],
     "layer_norm": [(8, 12), (12,), (12,)],
     "matmul": [(8, 12), (12, 16)],
+    "rms_norm": [(8, 12), (12,)],
     "softmax": [(8, 12)],
     DISPATCH: [(16, 8), (16, 4)],
 }
@@ -59,16 +60,24 @@ def _shape(example: Any) -> tuple[int, ...] | None:
     return None if example is None else tuple(getattr(example, "shape", example))
 
 
-class _Panel(widgets.VBox):
+class _Panel(LivePictures):
     def __init__(self, op: Op, examples: Sequence[Any], mesh: Mesh | None, attrs: dict[str, Any]) -> None:
-        super().__init__()
+        super().__init__(self._drawers())
         if len(examples) > len(op.inputs):
             raise TypeError(f"examples: got {len(examples)}, wanted at most one for each input of {op!r}")
         self._op, self._attrs = op, attrs
         self._shapes = dict(zip(op.inputs, map(_shape, examples), strict=False))
         specs = {name: getattr(each, "spec", each) for name, each in zip(op.inputs, examples, strict=False)}
-        self._placed = {name: spec for name, spec in specs.items() if isinstance(spec, Spec) and spec.mesh.ndim}
-        mesh = mesh or next((spec.mesh for spec in self._placed.values()), Mesh(MESHES[0]))
+        placed = {name: spec for name, spec in specs.items() if isinstance(spec, Spec) and spec.mesh.ndim}
+        mesh = mesh or next((spec.mesh for spec in placed.values()), Mesh(MESHES[0]))
+        self._chosen: dict[tuple[str, str], Placement] = {
+            (name, axis): placement
+            for name, spec in placed.items()
+            for axis, placement in zip(spec.mesh.axis_names, spec.placements, strict=True)
+        }
+        """By input and mesh axis, so that another mesh with that axis keeps it."""
+        if self._shapes[op.inputs[0]]:
+            self._chosen.setdefault((op.inputs[0], mesh.axis_names[0]), Shard(0))
         meshes = dict.fromkeys([*map(Mesh, MESHES), mesh])
         self.mesh = widgets.Dropdown(
             options=[(mesh_name(each), each) for each in meshes], value=mesh, description="mesh"
@@ -78,8 +87,7 @@ class _Panel(widgets.VBox):
         self.sliders = self._sliders()
         for slider in self.sliders.values():
             slider.observe(self._redraw, "value")
-        self.message, self._rows = widgets.HTML(), widgets.VBox()
-        self.pictures = [widgets.Image(format="png", layout={"max_width": "100%"}) for _ in self._drawers()]
+        self._rows = widgets.VBox()
         sliders = widgets.HBox(list(self.sliders.values()), layout={"flex_flow": "row wrap"})
         self.children = (self.mesh, self._rows, sliders, self.message, *self.pictures)
         self._make_dropdowns()
@@ -108,13 +116,11 @@ class _Panel(widgets.VBox):
 
     def _make_dropdowns(self) -> None:
         mesh, rows = self.mesh.value, []
-        for index, (name, shape) in enumerate(self._shapes.items()):
+        for name, shape in self._shapes.items():
             if shape is None:
                 continue
             options: list[Placement] = [Replicate(), *map(Shard, range(len(shape)))]
-            chosen = [options[bool(shape) and index == dim == 0] for dim in range(mesh.ndim)]
-            if name in self._placed and self._placed[name].mesh == mesh:
-                chosen = list(self._placed[name].placements)
+            chosen = [self._chosen.get((name, axis), Replicate()) for axis in mesh.axis_names]
             options = list(dict.fromkeys([*options, Partial(), *chosen]))
             labelled = [(repr(each), each) for each in options]
             self.placements[name] = [
@@ -131,32 +137,11 @@ class _Panel(widgets.VBox):
                 widget.close()
 
     def _change_mesh(self, change: Any) -> None:
+        for name, dropdowns in self.placements.items():
+            for axis, dropdown in zip(change["old"].axis_names, dropdowns, strict=True):
+                self._chosen[name, axis] = dropdown.value
         self._make_dropdowns()
         self._redraw(change)
-
-    def _draw(self) -> None:
-        pictures = [draw() for draw in self._drawers()]
-        rendered = [(picture.png(), f"{picture.css_width}px") for picture in pictures]  # so that all change together
-        for image, (png, width) in zip(self.pictures, rendered, strict=True):
-            image.value, image.layout.width = png, width
-
-    def _redraw(self, change: Any) -> None:
-        try:
-            self._draw()
-            self.message.value = ""
-        except (TypeError, ValueError) as error:
-            self.message.value = f'<span style="color:{RED}">{html.escape(str(error))}</span>'
-        for image in self.pictures:
-            image.layout.display = "none" if self.message.value else None
-
-    _ipython_display_ = None  # ipywidgets 7 has one, which IPython would call in place of the method below
-
-    def _repr_mimebundle_(self, **kwargs: Any) -> Any:
-        """Where widgets do not run, as on GitHub, the first picture stands in."""
-        first = self.pictures[0]
-        view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
-        data = {"text/plain": repr(self), WIDGET_VIEW: view, "image/png": bytes(first.value)}
-        return data, {"image/png": {"width": int(first.layout.width.removesuffix("px"))}}
 
     def __repr__(self) -> str:
         return f"<explore({shortened(self._op.name)})>"
@@ -180,15 +165,14 @@ class _DispatchPanel(_Panel):
         super().__init__(op, examples, mesh, dict(attrs))
 
     def _sliders(self) -> dict[str, widgets.Widget]:
-        style = {"continuous_update": False, "style": {"description_width": "initial"}}
         k, factor = self._attrs.pop("k", min(2, self._experts)), self._attrs.pop("capacity_factor", 1.0)
         groups = self._attrs.pop("groups", 2 if self._tokens % 2 == 0 else 1)
         return {
-            "k": widgets.IntSlider(k, min=1, max=self._experts, description="k", **style),
+            "k": widgets.IntSlider(k, min=1, max=self._experts, description="k", **SLIDER),
             "capacity_factor": widgets.FloatSlider(
-                factor, min=min(0.25, factor), max=max(3, factor), step=0.25, description="capacity factor", **style
+                factor, min=min(0.25, factor), max=max(3, factor), step=0.25, description="capacity factor", **SLIDER
             ),
-            "groups": widgets.IntSlider(groups, min=1, max=max(8, groups), description="groups", **style),
+            "groups": widgets.IntSlider(groups, min=1, max=max(8, groups), description="groups", **SLIDER),
         }
 
     def _attributes(self) -> dict[str, Any]:

@@ -53,7 +53,7 @@ def profile(profile: Profile, lines: int = 24, *, ax: Axes | None = None) -> Fig
     most = {name: max(measured[line][name][0] for line in shown) for name in totals}
     sources = {line: linecache.getline(*line).rstrip() for line in shown}
     indent = min((len(text) - len(text.lstrip()) for text in sources.values() if text), default=0)
-    sources = {line: shortened(text[indent:], 84) or "(no source)" for line, text in sources.items()}
+    sources = {line: shortened(text[indent:], 100) or "(no source)" for line, text in sources.items()}
     left = max(text_width(text, SMALL - 0.5, mono=True) for text in sources.values()) + 14
 
     canvas, y = Canvas(ax), 0.0

@@ -51,7 +51,7 @@ def rule(result: RuleResult, *, ax: Axes | None = None) -> Figure:
         canvas.text(x, 0, heading, color=MUTED)
     draw_outputs(canvas, result.names[count:], result.outputs, brace + 42, size)
     canvas.legend(block_keys([spec for spec in (*result.given, *result.inputs, *result.outputs) if spec is not None]))
-    notation = f"{result.notation.replace('->', ' → ')}   " if result.notation else ""
+    notation = f"{result._shown_notation().replace('->', ' → ')}   " if result.notation else ""
     title = f"The rule of {shortened(result.op)}" if result.names else "A sharding rule"
     return canvas.finish(title, f"{notation}On {mesh_name(mesh)}, {cost_in_words(moves)}.")
 

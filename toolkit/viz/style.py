@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from matplotlib.colors import LinearSegmentedColormap, to_hex, to_rgb
@@ -48,9 +49,12 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 
 def shortened(text: str, most: int = 48) -> str:
-    """One line of at most `most` characters."""
+    """One line of at most `most` characters, cut between words unless that would lose most of it."""
     text = " ".join(text.splitlines())
-    return text if len(text) <= most else text[: most - 1] + "…"
+    if len(text) <= most:
+        return text
+    end = max(boundary.start() for boundary in re.finditer(r"^|\b", text) if boundary.start() < most)
+    return text[: end if 2 * end >= most else most - 1] + "…"
 
 
 def elided(count: int, most: int, kept: int | None = None) -> list[int | None]:

@@ -42,7 +42,12 @@ def tensor(value: Tensor | Spec, axes: Sequence[str] | None = None, *, ax: Axes 
     if numbering := numbering_of(spec.mesh):
         canvas.note(numbering, INK)
     canvas.legend(block_keys([spec]))
-    return canvas.finish(shortened(str(spec), 70), _in_words(spec, names))
+    title, subtitle = shortened(str(spec), 70), _in_words(spec, names)
+    if isinstance(value, Tensor):
+        subtitle = f"{value.dtype}, device {value.device}. {subtitle}"
+        if not spec.ndim and value._pieces and (number := value._values_to_show()) is not None:
+            title = f"The scalar {np.array2string(number)}"
+    return canvas.finish(title, subtitle)
 
 
 def _draw_devices(canvas: Canvas, spec: Spec, value: Tensor | Spec) -> None:

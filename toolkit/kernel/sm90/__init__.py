@@ -35,3 +35,7 @@ __all__ = [
     "wgmma",
     "wgmma_wait",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

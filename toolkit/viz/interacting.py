@@ -1,0 +1,89 @@
+"""Pictures that follow their controls, and `interact`, which gives any picture some."""
+
+from __future__ import annotations
+
+import html
+import inspect
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import ipywidgets as widgets
+
+from toolkit.viz.figures import Picture
+from toolkit.viz.style import RED, shortened
+
+WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+SLIDER = {"continuous_update": False, "style": {"description_width": "initial"}}
+
+
+class LivePictures(widgets.VBox):
+    """A bad choice shows its error in `message`, in place of the `pictures`."""
+
+    def __init__(self, drawers: Sequence[Callable[[], Any]]) -> None:
+        super().__init__()
+        self._draw_each, self.message = drawers, widgets.HTML()
+        self.pictures = [widgets.Image(format="png", layout={"max_width": "100%"}) for _ in drawers]
+
+    def _draw(self) -> None:
+        pictures = [draw() for draw in self._draw_each]
+        for picture in (each for each in pictures if not isinstance(each, Picture)):
+            raise TypeError(f"draw: it gave {type(picture).__name__}, wanted a picture of tk.viz or tk.viz.panels")
+        rendered = [(picture.png(), f"{picture.css_width}px") for picture in pictures]  # so that all change together
+        for image, (png, width) in zip(self.pictures, rendered, strict=True):
+            image.value, image.layout.width = png, width
+
+    def _redraw(self, change: Any) -> None:
+        try:
+            self._draw()
+            self.message.value = ""
+        except Exception as error:  # a callback's would go to a log that nobody reads, and leave the old picture
+            text = str(error) if isinstance(error, TypeError | ValueError) else repr(error)
+            self.message.value = f'<span style="color:{RED}">{html.escape(text)}</span>'
+        for image in self.pictures:
+            image.layout.display = "none" if self.message.value else None
+
+    _ipython_display_ = None  # ipywidgets 7 has one, which IPython would call in place of the method below
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> Any:
+        """Where widgets do not run, as on GitHub, the first picture stands in."""
+        first = self.pictures[0]
+        view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
+        data = {"text/plain": repr(self), WIDGET_VIEW: view, "image/png": bytes(first.value)}
+        return data, {"image/png": {"width": int(first.layout.width.removesuffix("px"))}}
+
+
+def interact(draw: Callable[..., Any], /, **choices: Iterable[Any]) -> widgets.Widget:
+    """A panel that shows the picture ``draw(**chosen)``, with a control for each keyword's list of values.
+
+    Numbers get a slider, and anything else a menu. Each starts at `draw`'s default, or else at its first value. Unlike
+    ipywidgets' own, the panel leaves its first picture in a saved notebook. Its `controls` are by name.
+    """
+    if not callable(draw):
+        raise TypeError(f"draw: got {type(draw).__name__}, wanted a function that returns a picture")
+    return _Interactive(draw, choices)
+
+
+class _Interactive(LivePictures):
+    def __init__(self, draw: Callable[..., Any], choices: dict[str, Iterable[Any]]) -> None:
+        super().__init__([lambda: draw(**{name: control.value for name, control in self.controls.items()})])
+        self._name, parameters = getattr(draw, "__name__", "draw"), inspect.signature(draw).parameters
+        self.controls = {name: _control(name, values, parameters.get(name)) for name, values in choices.items()}
+        for control in self.controls.values():
+            control.observe(self._redraw, "value")
+        row = widgets.HBox(list(self.controls.values()), layout={"flex_flow": "row wrap"})
+        self.children = (row, self.message, *self.pictures)
+        self._draw()
+
+    def __repr__(self) -> str:
+        return f"<interact({shortened(self._name)})>"
+
+
+def _control(name: str, values: Iterable[Any], parameter: inspect.Parameter | None) -> widgets.Widget:
+    if isinstance(values, str) or not isinstance(values, Iterable) or not (values := list(values)):
+        raise TypeError(f"{name}: got {values!r}, wanted a list or a range of values to choose from")
+    start = values[0] if parameter is None or parameter.default not in values else parameter.default
+    settings = {"options": [(str(each), each) for each in values], "value": start, "description": name}
+    if all(isinstance(each, numbers.Real) and not isinstance(each, bool) for each in values):
+        return widgets.SelectionSlider(**settings, **SLIDER)
+    return widgets.Dropdown(**settings, style=SLIDER["style"])
