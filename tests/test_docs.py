@@ -12,7 +12,7 @@ from toolkit.devices import device_problem
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize(
@@ -45,3 +45,9 @@ def test_every_public_name_is_in_the_api_page(package):
     prose = EXAMPLE.sub("", (ROOT / "docs" / "api.md").read_text("utf-8"))
     named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", prose))))
     assert set((getattr(tk, package) if package else tk).__all__) - named == set()
+
+
+@pytest.mark.parametrize("package", ["", "ops", "nn", "models", "parallel", "collectives", "emulator", "tuning", "viz"])
+def test_every_public_function_has_a_docstring(package):
+    holder = getattr(tk, package) if package else tk
+    assert [name for name in holder.__all__ if callable(each := getattr(holder, name)) and not each.__doc__] == []

@@ -36,27 +36,27 @@ class Op:
 
     inputs, outputs
         Their names.
-    infer(*input types, **attrs)
+    ``infer(*input types, **attrs)``
         Checks the arguments and returns each output's ``(shape, dtype)``, or None for one that is not wanted.
         By default every output is like the first input.
-    cuda(ctx, *inputs, *outputs, **attrs), cpu(...)
+    ``cuda(ctx, *inputs, *outputs, **attrs), cpu(...)``
         Launchers, which fill the allocated local outputs. `cuda` also serves the emulator.
         A string ``"module:function"`` is imported on first use.
-    numpy(*inputs, **attrs)
+    ``numpy(*inputs, **attrs)``
         In place of `cpu`: a function that returns the local outputs.
     rule
         An `einsum_rule`, or a function from input Specs and attrs to ``(input Specs, output Specs)``.
         Without one, the inputs are replicated.
-    backward(call, *output gradients)
+    ``backward(call, *output gradients)``
         Returns a gradient or None for each input, computed with other ops. It reads the values named in `saves` as
         ``call.name``. The gradient of an unused output is None, and `constant_outputs` get no argument at all.
     grad
         The op that `backward` is built on; its rule answers ``tk.rule(name).grad``.
     mutates
         The inputs that the launchers write to.
-    flops(*input types, **attrs)
+    ``flops(*input types, **attrs)``
         Floating-point operations for the global shapes. By default, one for each element of the largest tensor.
-    flops_per_device(*input Specs, **attrs)
+    ``flops_per_device(*input Specs, **attrs)``
         Those of the slowest device, where the work is not spread as the data is. By default, the largest shard's share.
     integer_inputs
         Inputs that hold indices, for when a rule is asked about Specs, which have no dtype.

@@ -100,10 +100,10 @@ class Variants:
 
     variants
         The first is the default: it takes every call on every card, and the tuner checks the others against it.
-    kind(ctx, *arrays, **attrs)
+    ``kind(ctx, *arrays, **attrs)``
         A short text. Calls with the same one share a winner. By default all calls are of one kind.
     samples()
-        The `Sample`s that the tuner runs.
+        Each `Sample` that the tuner runs.
     """
 
     def __init__(

@@ -19,6 +19,7 @@ MAX_DIMS = 8
 
 drop_variable_records()
 device_function = cuda.jit(device=True, forceinline=True, lineinfo=True)
+device_function.__doc__ = "A decorator: `cuda.jit(device=True)`, always inlined, with line numbers."
 
 
 def blocks_for(count: int, per_block: int = THREADS) -> int:

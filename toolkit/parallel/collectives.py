@@ -67,6 +67,7 @@ def psum(x: Any, axis: Axes) -> Tensor:
 
 
 def pmean(x: Any, axis: Axes) -> Tensor:
+    """`psum`, divided by the number of devices."""
     x, dims = _along("pmean", x, axis)
     return _reduced("pmean", x, axis, "sum") / math.prod(x.spec.mesh.shape[dim] for dim in dims)
 
@@ -133,6 +134,7 @@ def ppermute(x: Any, axis: str, pairs: Iterable[tuple[int, int]]) -> Tensor:
 
 
 def axis_size(axis: str) -> int:
+    """The number of devices along that mesh axis."""
     mesh = _scope("axis_size", [axis]).mesh
     return mesh.shape[mesh.dim(axis)]
 

@@ -38,7 +38,7 @@ Timing = Callable[[int, Action], float]
 
 
 class Schedule:
-    """For each stage, its actions in order: as `Action`s, or as text such as "F0 F1 B0 B1".
+    """For each stage, its actions in order: each an `Action`, or as text such as "F0 F1 B0 B1".
 
     "F3.1" is microbatch 3 in the stage's second chunk. Each stage needs an F and a B for every microbatch and chunk,
     and a W for all of them or for none. A schedule that would deadlock is refused.

@@ -201,7 +201,7 @@ class ForwardOp(FormulaOp):
 
 
 def elementwise(name: str, forward: Callable[..., Any], backward: Callable[..., Any] | None = None) -> Op:
-    """An op from two functions of numbers, with CUDA and cpu kernels and a sharding rule.
+    """An op from two functions of numbers, with CUDA and cpu kernels and a sharding rule::
 
         silu = tk.elementwise(
             "silu",
@@ -209,11 +209,11 @@ def elementwise(name: str, forward: Callable[..., Any], backward: Callable[..., 
             lambda grad, x: grad / (1 + math.exp(-x)) * (1 + x / (1 + math.exp(x))),
         )
 
-    forward(*inputs, **options)
+    ``forward(*inputs, **options)``
         Its parameters that have no default are the op's inputs: tensors, which broadcast, or numbers. It may use
         operators, `if`, loops of a fixed length, `math`, NumPy's functions and other such formulas. It computes in
         float32 for 16-bit data, and otherwise in the data's dtype. A comparison gives booleans.
-    backward(grad, *inputs, **options)
+    ``backward(grad, *inputs, **options)``
         The gradient of each input, or None for one that has none. A keyword-only parameter `out` gets the result.
 
     Both run once, here, on symbols, which fixes the globals that they read. What should vary is an option: a float is

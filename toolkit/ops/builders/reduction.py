@@ -151,6 +151,8 @@ def reduction(
 ) -> Callable[..., Tensor]:
     """As `rowwise`, but `forward` gives one value for a row, and the caller picks the axes: ``op(x, axis, keepdims=)``.
 
+    For example::
+
         norm = tk.reduction("norm", lambda x: math.sqrt((x * x).sum()), lambda grad, x, *, out: grad * x / out)
 
     On a mesh the reduced axes may be split; only the sums and maxima travel.

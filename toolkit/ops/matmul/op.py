@@ -125,7 +125,7 @@ def contract(
 def matmul(a: Any, b: Any, bias: Any = None, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
     """``a @ b + bias`` by NumPy's rules. A transpose swaps an operand's last two axes at no cost.
 
-    The bias is [columns], or [*batch, columns] to give each matrix of a batch its own.
+    The bias is [columns], or ``[*batch, columns]`` to give each matrix of a batch its own.
     """
     check_given(a=a, b=b)
     a, b, bias = as_tensors(a, b, bias)

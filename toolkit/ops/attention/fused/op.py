@@ -52,11 +52,12 @@ def fused_attention(
         With `transpose_qkv_wb` they are [width, 3 * num_heads * size] and [3 * num_heads * size], or else
         [width, 3, heads, size] and [3, heads, size], in which a mesh can split the heads. size is 1 to 256.
     out_linear_weight [heads * size, width] or [heads, size, width], out_linear_bias [width]
+        The projection of the heads.
     src_mask
         As the mask of `attention`.
     cache_kv [2, batch, heads, cached length, size]
         The keys and values of earlier tokens, which `causal` lets every new token see.
-    attn_dropout_*, dropout_*
+    ``attn_dropout_*, dropout_*``
         For the attention probabilities and for the projected result; both rates are 0.5 unless you set them.
         "upscale_in_train" divides by 1 - rate in training, and "downgrade_in_infer" multiplies by it when `is_test`.
         With a fixed seed, every call draws the same mask.
