@@ -15,6 +15,7 @@ import pytest
 import toolkit as tk
 
 pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
 PATIENCE = 300  # seconds; the first dispatch compiles its kernels
 CELLS = [
     "import toolkit as tk",
@@ -22,6 +23,7 @@ CELLS = [
     "import matplotlib.pyplot as plt\nplt.close(plt.figure())\ntk.viz.loss_curve([3, 2, 1])",
     'with tk.ledger() as log:\n    tk.shard([1.0, 2.0], tk.Mesh({"<i>$x$": 2}), [tk.Shard(0)]).numpy()\nlog',
     'tk.viz.explore("moe_gate_dispatch")',
+    "tk.viz.interact(lambda steps: tk.viz.loss_curve([3, 2, 2, 1][:steps]), steps=[2, 3, 4])",
 ]
 LAB_OPTIONS = [
     *("--no-browser", "--allow-root", "--ServerApp.ip=127.0.0.1", "--ServerApp.port=0", "--expose-app-in-browser"),
@@ -51,6 +53,8 @@ def notebook_url(tmp_path):
     kernel = {"name": "this", "display_name": "this", "language": "python"}
     cells = [nbformat.v4.new_code_cell(cell) for cell in CELLS]
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), tmp_path / "try.ipynb")
+    for folder in ("notebooks", "docs"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
     (tmp_path / "kernels/this").mkdir(parents=True)
     command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
     (tmp_path / "kernels/this/kernel.json").write_text(json.dumps({**kernel, "argv": command}))
@@ -92,3 +96,23 @@ def test_moving_a_slider_changes_the_picture(page, notebook_url):
     )
     assert float(slider.locator(".widget-readout").inner_text()) == 3
     assert picture.screenshot() != pixels
+
+    picture = outputs.nth(5).locator("img.widget-image")
+    address = picture.get_attribute("src")
+    slider = outputs.nth(5).locator(".widget-slider")
+    slider.locator(".noUi-handle").drag_to(slider.locator(".widget-readout"))
+    page.wait_for_function("([image, old]) => image.src !== old", arg=[picture.element_handle(), address])
+    assert slider.locator(".widget-readout").inner_text() == "4"
+
+
+def test_a_link_from_a_notebook_opens_the_manual(page, notebook_url):
+    page.goto(notebook_url.replace("try.ipynb", "notebooks/11_pipelines.ipynb"))
+    page.wait_for_function("window.jupyterapp?.shell.currentWidget?.content?.widgets?.length > 1")
+    page.evaluate("""async () => {
+        const notebook = window.jupyterapp.shell.currentWidget.content;
+        const linking = notebook.widgets.findIndex(cell => cell.model.sharedModel.source.includes("../docs"));
+        await notebook.scrollToItem(linking);
+    }""")
+    page.locator(".jp-MarkdownOutput a[href*='docs/pipelines.md']").click()
+    page.wait_for_function("window.jupyterapp.shell.currentWidget?.context?.path === 'docs/pipelines.md'")
+    page.get_by_text("# Pipelines").first.wait_for()
