@@ -29,6 +29,12 @@ def test_a_schedule_shows_every_action():
     )
 
 
+def test_chunks_do_not_change_the_unit_of_time():
+    for name in ("1f1b", "interleaved"):
+        order = tk.parallel.schedule(name, 4, 8)
+        assert tk.viz.timeline(order).axes[0].get_xlim()[1] == pytest.approx(3 * 8 * (1 + order.bubble))
+
+
 def test_a_price_shows_each_stream_with_its_busy_time():
     price = tk.price_training(staged(), 16, 256, 4)
     figure = tk.viz.timeline(price)

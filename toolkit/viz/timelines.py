@@ -86,9 +86,12 @@ def timeline(source: Any, *, ax: Axes | None = None) -> Figure:
 def _read(source: Any) -> tuple[Timeline, str, str]:
     source = source.schedule if isinstance(source, Pipeline) else source
     if isinstance(source, Schedule):
-        parts = [Part(*turn[:3], repr(turn.action), KINDS[turn.action.kind], ()) for turn in source.order]
+        parts = [  # in a whole stage's passes, so that schedules with more chunks compare with those with fewer
+            Part(start / source.chunks, end / source.chunks, stage, repr(action), KINDS[action.kind], ())
+            for start, end, stage, action in source.order
+        ]
         title = f"{shortened(source.name)}: the bubble is {source.bubble:.1%} of the work"
-        return Timeline(source.order[-1].end, len(source.stages), parts), title, "time, in forward passes"
+        return Timeline(parts[-1].end, len(source.stages), parts), title, "time, in a stage's forward passes"
     found = source.timeline if isinstance(source, Price) else source
     if not isinstance(found, Timeline):
         raise TypeError(f"source: got {type(source).__name__}, wanted a price, its timeline, a Pipeline or a Schedule")
