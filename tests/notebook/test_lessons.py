@@ -72,7 +72,9 @@ def test_your_own_op_can_be_run_again_once_it_is_mended(monkeypatch):
 
 @pytest.mark.slow
 @each_lesson
-def test_nbval_passes_where_cuda_is_the_default(path, tmp_path):
+def test_nbval_passes_where_cuda_is_the_default(path, tmp_path, pytestconfig):
+    if path.name[:2] in ("00", "04", "09") and not pytestconfig.getoption("--whole-sweeps"):
+        pytest.skip("it trains for hundreds of steps, each on the emulator: pass --whole-sweeps")
     if problem := device_problem("emulator"):
         pytest.skip(problem)
     (startup := tmp_path / "profile_default" / "startup").mkdir(parents=True)
