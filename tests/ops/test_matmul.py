@@ -62,7 +62,9 @@ def test_empty_axes(device, sizes):
     check_product(device, sizes)
 
 
-@pytest.mark.parametrize("sizes", [(1, 1, 16, 50257), (1, 1100, 20, 1100), (65537, 2, 2, 2)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 16, 50257), (1, 1100, 20, 1100), pytest.param((65537, 2, 2, 2), marks=pytest.mark.slow)], ids=str
+)
 def test_long_axes(device, sizes):
     check_product(device, sizes, has_bias=False)
 
