@@ -34,3 +34,10 @@ def test_the_race_is_reported_as_shown_and_a_barrier_mends_it(tmp_path):
 def test_the_picture_is_drawn(tmp_path):
     assert run(tmp_path, block("python").rstrip() + ".savefig('mesh.png')").returncode == 0
     assert (tmp_path / "mesh.png").stat().st_size > 10_000
+
+
+def test_ipythons_terminal_shows_the_line_of_the_race(tmp_path):
+    if problem := device_problem("emulator"):
+        pytest.skip(problem)
+    code = f"from IPython import InteractiveShell\nInteractiveShell(colors='nocolor').run_cell({block('py')!r})"
+    assert re.search(r"by thread \(16, 0, 0\)\s+x\[i\] \+= x", run(tmp_path, code).stdout)

@@ -87,7 +87,18 @@ def test_an_entry_names_its_layer_however_the_model_runs(wrap):
     assert layers_in(log)[:2] == [("forward", "0.down"), ("forward", "1.down")]
     assert {layer for phase, layer in layers_in(log) if phase == "backward"} <= {"0.down", "1.down", "0.up", "1.up", ""}
     assert any(phase == "backward" and layer for phase, layer in layers_in(log))
-    assert repr(log).splitlines()[1].split()[:2] == ["forward", "*.down"]
+    assert repr(log).splitlines()[1].split()[:2] == ["forward", "0-1.down"]
+
+
+@pytest.mark.parametrize(
+    ("split", "shown"), [([4], "4"), ([1, 4], "{1,4}"), ([9, 10, 11], "9-11"), (range(1, 16, 2), "{1,3,...,15}")]
+)
+def test_the_table_names_only_the_layers_that_sent(split, shown):
+    model = tk.nn.Sequential(*(tk.nn.Linear(8, 8, device="meta") for _ in range(16)))
+    tk.parallelize(model, MESH, plan={str(index): tk.parallel.Rowwise("tp") for index in split})
+    with tk.ledger() as log:
+        model(on_meta((4, 8), Replicate()))
+    assert repr(log).splitlines()[1].split()[:2] == ["forward", shown]
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, tk.to_static, copy.deepcopy])

@@ -166,3 +166,15 @@ def test_a_published_architecture_trains(tmp_path, capsys, family):
     assert main(["demo", "--model", family, "--device", "cpu", "--steps", "12", "--out", str(tmp_path)]) == 0
     first, last = map(float, re.search(r"loss: (\S+) at step 1, (\S+)", capsys.readouterr().out).groups())
     assert last < first - 1 and (tmp_path / "demo.png").exists()
+
+
+def test_the_comparison_takes_a_model_of_ones_own():
+    class Own(tk.nn.Linear):
+        def loss(self, x, y):
+            return ((self(tk.tensor(x)) - tk.tensor(y)) ** 2).mean()
+
+    model, (x, y) = Own(3, 3), np.random.default_rng(0).standard_normal((2, 4, 3), np.float32)
+    alone = agreement.loss_and_gradients(model, (x, y))
+    assert not agreement.compare(agreement.loss_and_gradients(model, (x[:2], y[:2])), alone).ok
+    tk.parallelize(model, tk.Mesh({"dp": 2}), data="dp")
+    assert agreement.compare(agreement.loss_and_gradients(model, (x, y)), alone).ok

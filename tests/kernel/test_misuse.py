@@ -85,6 +85,19 @@ def test_rows_of_another_width_than_the_layouts(columns):
         run("layout.store(x, 0, layout.zeros(x))", np.zeros((2, columns), np.float32))
 
 
+@pytest.mark.parametrize(
+    ("statement", "block"),
+    [
+        *(("for row in layout.rows(16): x[row, 0] = 1", block) for block in (K.THREADS, 32, (32, 4), (16, 16))),
+        ("layout.store(x, 0, layout.load(x, 1))", 16),
+    ],
+)
+def test_another_block_than_the_layouts(statement, block):
+    with pytest.raises(KernelError, match=r"another block than layout\.block"):
+        run(statement, X.copy(), block)
+    run(statement, X.copy(), SCOPE["layout"].block if "rows" in statement else 32)
+
+
 def test_tensor_cores_on_a_card_without_them():
     with pytest.raises(RuntimeError, match="target sm_80"):
         product = "acc = K.fragment(16, 16, x); K.mma(acc, smem.full, smem.full); x[0, 0] = acc[0, 0]"

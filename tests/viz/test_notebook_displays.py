@@ -140,3 +140,30 @@ def test_interact_redraws_and_shows_errors():
         tk.viz.interact(draw, steps=3)
     with pytest.raises(TypeError, match="draw: it gave int"):
         tk.viz.interact(lambda size: size, size=[1, 2])
+    with pytest.raises(TypeError, match=r"steps: got \(1, 10\), wanted a list, a range"):
+        tk.viz.interact(draw, steps=(1, 10))
+
+
+def test_interact_takes_pyplots_figures_and_named_arrays():
+    import matplotlib.pyplot as plt
+
+    drawn = []
+
+    def draw(curve=None):
+        drawn.append(curve.tolist())
+        figure, ax = plt.subplots()
+        ax.plot(curve)
+        return figure
+
+    panel = tk.viz.interact(draw, curve={"up": np.arange(2), "down": -np.arange(2)})
+    before = shown(panel)["image/png"]
+    panel.controls["curve"].label = "down"
+    assert drawn == [[0, 1], [0, -1]] and shown(panel)["image/png"] != before and plt.get_fignums() == []
+
+
+def test_pictures_of_attention_name_a_bad_argument():
+    q = tk.zeros(1, 100, 2, 32, device="meta")
+    with pytest.raises(ValueError, match="got 'cp', but there is no mesh"):
+        tk.viz.ring(q, "cp")
+    with pytest.raises(TypeError, match="tile: got 16, wanted"):
+        tk.viz.attention_tiles(q, tile=16)

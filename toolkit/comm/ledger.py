@@ -97,15 +97,25 @@ class Ledger(Displayable):
 
 
 def layers_of(entries: Sequence[Entry]) -> str:
-    """Paths that differ only in numbers are one, as ``blocks.*.mlp``. Of more than two, the costliest is named."""
+    """Paths that differ only in numbers are one, as ``blocks.0-11.mlp``. Of more than two, the costliest is named."""
     kinds: dict[str, list[Entry]] = {}
     for entry in (entry for entry in entries if entry.layer):
-        kinds.setdefault(re.sub(r"(?<![^.])\d+(?![^.])", "*", entry.layer), []).append(entry)
-    sizes = {
-        some[0].layer if len({each.layer for each in some}) == 1 else kind: sum(each.total_bytes for each in some)
-        for kind, some in kinds.items()
-    }
+        kinds.setdefault(re.sub(r"(?<![^.])[0-9]+(?![^.])", "*", entry.layer), []).append(entry)
+    sizes = {}
+    for some in kinds.values():
+        parts = zip(*(each.layer.split(".") for each in some), strict=True)
+        sizes[".".join(_as_one(set(part)) for part in parts)] = sum(each.total_bytes for each in some)
     return ", ".join(sizes) if len(sizes) <= 2 else f"{max(sizes, key=sizes.__getitem__)} and {len(sizes) - 1} more"
+
+
+def _as_one(names: set[str]) -> str:
+    """One name, or several numbers: ``0-5``, ``{1,4}``, or ``{1,3,...,31}``."""
+    ordered = sorted(names, key=lambda name: (len(name), name))
+    if len(ordered) == 1:
+        return ordered[0]
+    if ordered[0].isdecimal() and ordered == [str(int(ordered[0]) + step) for step in range(len(ordered))]:
+        return f"{ordered[0]}-{ordered[-1]}"
+    return "{" + ",".join(ordered if len(ordered) <= 6 else [*ordered[:2], "...", ordered[-1]]) + "}"
 
 
 def table(rows: Sequence[Sequence[str]], sides: str) -> str:

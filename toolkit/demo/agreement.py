@@ -37,7 +37,10 @@ class Difference(NamedTuple):
 
 def loss_and_gradients(model: Model, batch: Batch, in_parts: bool = False) -> dict[str, np.ndarray]:
     """Experts balance each microbatch by itself, so a pipeline is compared with the same microbatches on one device."""
-    loss, _ = forward_and_backward(model, in_parts)(*batch)
+    if in_parts or isinstance(model, Model):  # by the very call that the demo trains with
+        loss, _ = forward_and_backward(model, in_parts)(*batch)
+    else:
+        (loss := model.loss(*batch)).backward()
     found = {"loss": loss.numpy(), **{name: value.grad.numpy() for name, value in model.named_parameters()}}
     model.zero_grad()
     # A key's bias adds the same to all of a query's scores, so its gradient is only rounding, with no scale.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from toolkit.jit.errors import KernelError
 from toolkit.jit.kernel_limits import read_directives
-from toolkit.jit.sites import Site, SourceLine
+from toolkit.jit.sites import Site, SourceLine, as_python_named_it
 
 
 class Register(NamedTuple):
@@ -206,7 +206,7 @@ class _Parser:
 
     def source_line(self, location: str) -> SourceLine:
         file, line, _column = location.split()
-        return SourceLine(self.files.get(file, "<unknown>"), int(line))
+        return SourceLine(as_python_named_it(self.files.get(file, "<unknown>")), int(line))
 
     def caller(self, location: str) -> Site:
         return self.sites.get(location) or (self.source_line(location),)

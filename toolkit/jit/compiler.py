@@ -49,6 +49,8 @@ def _missing_compiler() -> str | None:
     try:
         import numba_cuda  # noqa: F401
 
+        if "_numba_cuda_redirector" not in sys.modules:  # its .pth file is read only when Python starts
+            return "numba-cuda was installed after Python started: restart Python, or the notebook's kernel."
         compiling.watch_numba_cuda()
         numba_compat.nvvm_version()
     except Exception as error:  # a missing library surfaces as one of many types

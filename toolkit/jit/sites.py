@@ -19,6 +19,11 @@ class SourceLine(NamedTuple):
         return f"cell:{self.line}" if NOTEBOOK_CELL.search(self.file) else f"{self.file}:{self.line}"
 
 
+def as_python_named_it(file: str) -> str:
+    """The compiler puts a folder before the made-up name of IPython's cell, under which its source is kept."""
+    return re.sub(r"^.*[/\\](?=<ipython-input-.*>$)", "", file)
+
+
 def cell_name(file: str) -> str | None:
     """`In[3]`, if the file stands for a cell that this IPython session has run."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None

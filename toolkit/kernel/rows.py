@@ -122,6 +122,11 @@ class RowLayout:
         """Those that every row of this layout fills, and that an unrolled loop therefore need not test."""
         return self.slots - 1 if self.width > 1 else 0
 
+    def _check_block(self, code: Code, axes: str) -> None:
+        """With another block, rows or columns would be left out in silence."""
+        for axis, size in zip(axes, self.block, strict=False):
+            code.call(_require_the_layouts_block, [code.special(f"ntid.{axis}").equals(size).value], [types.boolean])
+
     def _column(self, code: Code, slot: Any) -> Int:
         return ((code.special("tid.x") + slot * self.threads_per_row) * self.width).i32.i64
 
@@ -147,6 +152,7 @@ class RowLayout:
         check_integers(count=count)
 
         def emit(code, stop):
+            self._check_block(code, "xy")
             first = code.special("ctaid.x") * self.block[1] + code.special("tid.y")
             bounds = first, code.index(stop, count), code.special("nctaid.x") * self.block[1]
             return loops.counter(code, loops.ROLLED, *(each.i32.value for each in bounds))
@@ -176,6 +182,7 @@ class RowLayout:
 
     def _columns_of(self, code: Code, value: Any, array: Any) -> Int:
         """The length of the array's rows. It stops the kernel if this layout is not for them."""
+        self._check_block(code, "x")
         columns = code.shape(value, array)[-1].i32
         filled = self._full_slots * self.threads_per_row * self.width
         fits = (columns >= filled) & (columns <= self.capacity) & (columns % self.width).equals(0)
@@ -254,6 +261,12 @@ _trap = ptx.inline_ptx("trap;", types.void())
 def _require_the_width_that_the_layout_is_for(fits):
     if not fits:
         _trap()  # the array's rows have another width than the one given to row_layout
+
+
+@device_function
+def _require_the_layouts_block(fits):
+    if not fits:
+        _trap()  # the kernel was launched with another block than layout.block
 
 
 @functools.cache

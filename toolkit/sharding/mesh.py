@@ -99,6 +99,8 @@ class Mesh(Displayable):
             return self.axis_names.index(axis)
         if isinstance(axis, numbers.Integral) and 0 <= int(axis) < self.ndim:
             return int(axis)
+        if not self.ndim:
+            raise ValueError(f"mesh axis: got {axis!r}, but there is no mesh: the tensor lies on one device")
         raise ValueError(f"mesh axis: got {axis!r}, wanted one of {self.axis_names} or 0 to {self.ndim - 1}")
 
     def coordinates(self, rank: int) -> tuple[int, ...]:

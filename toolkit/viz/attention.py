@@ -98,6 +98,8 @@ def attention_tiles(
     )
     if window is not None:
         check_integer("window", window, least=1)
+    if tile is not None and not (isinstance(tile, Sequence) and len(tile) == 2):
+        raise TypeError(f"tile: got {tile!r}, wanted (queries, keys)")
     rows, columns = (check_integer("tile", each, least=1) for each in tile or _launchers_tile(q, spec))
     aspect = min(max(keys / queries, 0.4), 2.5)
     seen = Box(0, 0, SIDE * min(aspect, 1.2), SIDE * min(aspect, 1.2) / aspect)

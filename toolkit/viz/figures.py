@@ -27,11 +27,7 @@ class Picture(Figure):
         FigureCanvasAgg(self)
 
     def png(self) -> bytes:
-        """In 256 colours, which makes a saved notebook a third of the size."""
-        full, reduced = io.BytesIO(), io.BytesIO()
-        self.savefig(full, format="png", dpi=NOTEBOOK_DPI, pil_kwargs={"compress_level": 0})
-        Image.open(full).convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(reduced, "png")
-        return reduced.getvalue()
+        return png_of(self)
 
     @property
     def css_width(self) -> int:
@@ -42,6 +38,14 @@ class Picture(Figure):
 
     def __repr__(self) -> str:
         return f"<Picture: {self.description}>" if self.description else "<Picture>"
+
+
+def png_of(figure: Figure) -> bytes:
+    """In 256 colours, which makes a saved notebook a third of the size."""
+    full, reduced = io.BytesIO(), io.BytesIO()
+    figure.savefig(full, format="png", dpi=NOTEBOOK_DPI, pil_kwargs={"compress_level": 0})
+    Image.open(full).convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(reduced, "png")
+    return reduced.getvalue()
 
 
 def panels(rows: int = 1, columns: int = 2, size: tuple[float, float] | None = None) -> tuple[Figure, Any]:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import html
 import inspect
 import numbers
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import ipywidgets as widgets
+from matplotlib.figure import Figure
 
-from toolkit.viz.figures import Picture
+from toolkit.viz.figures import CSS_DPI, png_of
 from toolkit.viz.style import RED, shortened
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
@@ -27,9 +29,14 @@ class LivePictures(widgets.VBox):
 
     def _draw(self) -> None:
         pictures = [draw() for draw in self._draw_each]
-        for picture in (each for each in pictures if not isinstance(each, Picture)):
-            raise TypeError(f"draw: it gave {type(picture).__name__}, wanted a picture of tk.viz or tk.viz.panels")
-        rendered = [(picture.png(), f"{picture.css_width}px") for picture in pictures]  # so that all change together
+        for picture in pictures:
+            if not isinstance(picture, Figure):
+                wanted = "a matplotlib figure, such as tk.viz.tensor or tk.viz.rule gives"
+                raise TypeError(f"draw: it gave {type(picture).__name__}, wanted {wanted}")
+            if pyplot := sys.modules.get("matplotlib.pyplot"):
+                pyplot.close(picture)  # or the notebook would show it a second time, and keep every one
+        # First all are rendered, so that they change together.
+        rendered = [(png_of(picture), f"{round(picture.get_figwidth() * CSS_DPI)}px") for picture in pictures]
         for image, (png, width) in zip(self.pictures, rendered, strict=True):
             image.value, image.layout.width = png, width
 
@@ -56,8 +63,9 @@ class LivePictures(widgets.VBox):
 def interact(draw: Callable[..., Any], /, **choices: Iterable[Any]) -> widgets.Widget:
     """A panel that shows the picture ``draw(**chosen)``, with a control for each keyword's list of values.
 
-    Numbers get a slider, and anything else a menu. Each starts at `draw`'s default, or else at its first value. Unlike
-    ipywidgets' own, the panel leaves its first picture in a saved notebook. Its `controls` are by name.
+    Numbers get a slider, and anything else a menu; a dict gives its values names. Each starts at `draw`'s default, or
+    else at its first value. Unlike ipywidgets' own, the panel leaves its first picture in a saved notebook. Its
+    `controls` are by name.
     """
     if not callable(draw):
         raise TypeError(f"draw: got {type(draw).__name__}, wanted a function that returns a picture")
@@ -80,10 +88,25 @@ class _Interactive(LivePictures):
 
 
 def _control(name: str, values: Iterable[Any], parameter: inspect.Parameter | None) -> widgets.Widget:
-    if isinstance(values, str) or not isinstance(values, Iterable) or not (values := list(values)):
-        raise TypeError(f"{name}: got {values!r}, wanted a list or a range of values to choose from")
-    start = values[0] if parameter is None or parameter.default not in values else parameter.default
-    settings = {"options": [(str(each), each) for each in values], "value": start, "description": name}
-    if all(isinstance(each, numbers.Real) and not isinstance(each, bool) for each in values):
+    # To ipywidgets, a tuple of numbers is the ends of a range.
+    is_ends = isinstance(values, tuple) and len(values) in (2, 3) and all(map(_is_number, values))
+    options = []
+    if isinstance(values, Iterable) and not isinstance(values, str) and not is_ends:
+        named = values.items() if isinstance(values, Mapping) else ((each, each) for each in values)
+        options = [(str(label), value) for label, value in named]
+    if not options:
+        raise TypeError(f"{name}: got {values!r}, wanted a list, a range or a dict of values to choose from")
+    start = next((index for index, (_, each) in enumerate(options) if parameter and _same(each, parameter.default)), 0)
+    settings = {"options": options, "index": start, "description": name, "equals": _same}
+    if all(_is_number(each) for _, each in options):
         return widgets.SelectionSlider(**settings, **SLIDER)
     return widgets.Dropdown(**settings, style=SLIDER["style"])
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _same(a: Any, b: Any) -> bool:
+    """An array or a tensor has no one answer to ``==``."""
+    return a is b or (not getattr(a, "shape", ()) and not getattr(b, "shape", ()) and bool(a == b))
