@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import toolkit as tk
 from toolkit.__main__ import main
 from toolkit.demo import agreement, precompile, run
 from toolkit.devices import device_problem
