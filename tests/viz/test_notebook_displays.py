@@ -3,7 +3,7 @@ import sys
 
 import numpy as np
 import pytest
-from IPython.core.completer import Completer
+from IPython.core.completer import IPCompleter
 from IPython.core.formatters import DisplayFormatter
 
 import toolkit as tk
@@ -109,7 +109,7 @@ def test_a_rule_is_shown_without_its_absent_inputs():
 
 @pytest.mark.parametrize("package", ["viz", "ops", "nn", "models", "parallel", "program", "emulator", "sharding"])
 def test_tab_offers_only_public_names(package):
-    offered = Completer({"tk": tk}).attr_matches(f"tk.{package}.")
+    offered = IPCompleter(namespace={"tk": tk}).attr_matches(f"tk.{package}.")
     assert {name.rpartition(".")[2] for name in offered if "__" not in name} == set(getattr(tk, package).__all__)
 
 
@@ -157,8 +157,10 @@ def test_interact_takes_pyplots_figures_and_named_arrays():
 
     panel = tk.viz.interact(draw, curve={"up": np.arange(2), "down": -np.arange(2)})
     before = shown(panel)["image/png"]
-    panel.controls["curve"].label = "down"
+    panel.controls["curve"].value = "down"
     assert drawn == [[0, 1], [0, -1]] and shown(panel)["image/png"] != before and plt.get_fignums() == []
+    with pytest.raises(TypeError, match="curve: got arrays"):
+        tk.viz.interact(draw, curve=[np.ones(2), np.zeros(2)])
 
 
 def test_pictures_of_attention_name_a_bad_argument():

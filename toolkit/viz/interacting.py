@@ -74,14 +74,19 @@ def interact(draw: Callable[..., Any], /, **choices: Iterable[Any]) -> widgets.W
 
 class _Interactive(LivePictures):
     def __init__(self, draw: Callable[..., Any], choices: dict[str, Iterable[Any]]) -> None:
-        super().__init__([lambda: draw(**{name: control.value for name, control in self.controls.items()})])
+        super().__init__([lambda: draw(**{name: self._chosen(name) for name in choices})])
         self._name, parameters = getattr(draw, "__name__", "draw"), inspect.signature(draw).parameters
+        self._choices = choices
         self.controls = {name: _control(name, values, parameters.get(name)) for name, values in choices.items()}
         for control in self.controls.values():
             control.observe(self._redraw, "value")
         row = widgets.HBox(list(self.controls.values()), layout={"flex_flow": "row wrap"})
         self.children = (row, self.message, *self.pictures)
         self._draw()
+
+    def _chosen(self, name: str) -> Any:
+        values, choice = self._choices[name], self.controls[name].value
+        return values[choice] if isinstance(values, Mapping) else choice
 
     def __repr__(self) -> str:
         return f"<interact({shortened(self._name)})>"
@@ -90,15 +95,15 @@ class _Interactive(LivePictures):
 def _control(name: str, values: Iterable[Any], parameter: inspect.Parameter | None) -> widgets.Widget:
     # To ipywidgets, a tuple of numbers is the ends of a range.
     is_ends = isinstance(values, tuple) and len(values) in (2, 3) and all(map(_is_number, values))
-    options = []
-    if isinstance(values, Iterable) and not isinstance(values, str) and not is_ends:
-        named = values.items() if isinstance(values, Mapping) else ((each, each) for each in values)
-        options = [(str(label), value) for label, value in named]
-    if not options:
+    if isinstance(values, str) or not isinstance(values, Iterable) or is_ends or not (options := list(values)):
         raise TypeError(f"{name}: got {values!r}, wanted a list, a range or a dict of values to choose from")
-    start = next((index for index, (_, each) in enumerate(options) if parameter and _same(each, parameter.default)), 0)
-    settings = {"options": options, "index": start, "description": name, "equals": _same}
-    if all(_is_number(each) for _, each in options):
+    if any(map(_is_array, options)):
+        raise TypeError(f"{name}: got arrays, which a menu cannot show; name them in a dict")
+    meant = list(values.values()) if isinstance(values, Mapping) else options
+    default = [index for index, each in enumerate(meant) if parameter and _same(each, parameter.default)]
+    start = options[default[0] if default else 0]
+    settings = {"options": [(str(each), each) for each in options], "value": start, "description": name}
+    if all(map(_is_number, options)):
         return widgets.SelectionSlider(**settings, **SLIDER)
     return widgets.Dropdown(**settings, style=SLIDER["style"])
 
@@ -107,6 +112,9 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "dtype") and bool(getattr(value, "shape", ()))
+
+
 def _same(a: Any, b: Any) -> bool:
-    """An array or a tensor has no one answer to ``==``."""
-    return a is b or (not getattr(a, "shape", ()) and not getattr(b, "shape", ()) and bool(a == b))
+    return a is b or (not _is_array(a) and not _is_array(b) and bool(a == b))
