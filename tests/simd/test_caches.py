@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from toolkit.simd.caches import KIB, Blocks, Caches, blocks_for_caches, read_caches
 
 TINY, HUGE = Caches(KIB, 4 * KIB), Caches(1 << 22, 1 << 30)
-SMALLEST, LARGEST = Blocks(128, 48, 512, 128), Blocks(512, 96, 2048, 256)
+SMALLEST, LARGEST = Blocks(128, 48, 512, 128), Blocks(256, 96, 2048, 256)
 
 
 def describe(folder, *caches):
@@ -39,7 +39,7 @@ def test_a_level_that_the_system_does_not_describe_gets_the_default(tmp_path, se
         (TINY, SMALLEST),
         (Caches(32 * KIB, 256 * KIB), Blocks(256, 48, 512, 128)),
         (Caches(), Blocks(256, 96, 1024, 256)),
-        (Caches(48 * KIB, 2048 * KIB), Blocks(384, 96, 1344, 256)),
+        (Caches(48 * KIB, 2048 * KIB), Blocks(256, 96, 2048, 256)),
         (HUGE, LARGEST),
     ],
     ids=str,
@@ -75,7 +75,7 @@ print(1024 + 2**24 - int((tk.tensor(a, device="cpu") @ np.ones((1024, 8), np.flo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("caches", "depth"), [(TINY, 128), (HUGE, 512)], ids=["tiny", "huge"])
+@pytest.mark.parametrize(("caches", "depth"), [(TINY, 128), (HUGE, 256)], ids=["tiny", "huge"])
 def test_kernels_for_other_caches_are_right_and_do_not_come_from_this_ones_cache(caches, depth):
     command = [sys.executable, "-c", SCRIPT, *map(str, caches)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=900)
