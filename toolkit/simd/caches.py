@@ -57,8 +57,8 @@ def _fit(wanted: int, multiple: int, least: int, most: int) -> int:
 def blocks_for_caches(caches: Caches) -> Blocks:
     """Below each lower limit, copies would cost more than misses do; above each upper one there is nothing to gain."""
     # A column of cache lines fills half of the first level. Wider panels stream from the second: cutting AVX-512's
-    # depth until its panel fitted the first took 8% longer on Zen 4. A pass is one running sum, so a deeper one would also
-    # round more: at 384, some of GPT-2's gradients were further off than rounding its weights explains.
+    # depth until its panel fitted the first took 8% longer on Zen 4. A pass is one running sum, so a deeper one
+    # would also round more: at 384, some of GPT-2's gradients were further off than rounding its weights explains.
     depth = _fit(caches.first // 2 // 64, 64, 128, 256)
     rows_in_second = caches.second // (4 * depth)
     return Blocks(
