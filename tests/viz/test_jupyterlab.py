@@ -115,4 +115,4 @@ def test_a_link_from_a_notebook_opens_the_manual(page, notebook_url):
     }""")
     page.locator(".jp-MarkdownOutput a[href*='docs/pipelines.md']").click()
     page.wait_for_function("window.jupyterapp.shell.currentWidget?.context?.path === 'docs/pipelines.md'")
-    page.locator(".jp-FileEditor").get_by_text("# Pipelines").first.wait_for()
+    page.locator(".jp-MarkdownViewer h1", has_text="Pipelines").wait_for()
